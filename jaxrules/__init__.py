@@ -1,0 +1,68 @@
+"""JAX ops with hand-written backward passes that read like the textbook."""
+
+from jaxrules import backward
+from jaxrules._forward_mode import forward_mode
+from jaxrules._ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
+from jaxrules._ops.arithmetic import add, div, exp, log, mul, neg, pow, sub
+from jaxrules._ops.cross_entropy import cross_entropy_loss
+from jaxrules._ops.gates import geglu, skip_gate, swiglu
+from jaxrules._ops.indexing import pick
+from jaxrules._ops.linear_cross_entropy import linear_cross_entropy_loss
+from jaxrules._ops.losses import bce_loss, bce_with_logits_loss, huber_loss, l1_loss, mse_loss
+from jaxrules._ops.norms import add_rms_norm, layer_norm, rms_norm
+from jaxrules._ops.products import dot, linear, matmul
+from jaxrules._ops.reductions import max, mean, min, sum
+from jaxrules._ops.rope import rope
+from jaxrules._ops.softmax import log_softmax, logsumexp, softmax
+from jaxrules._registry import rules
+from jaxrules._rule import Rule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Rule",
+    "add",
+    "add_rms_norm",
+    "backward",
+    "bce_loss",
+    "bce_with_logits_loss",
+    "cross_entropy_loss",
+    "div",
+    "dot",
+    "elu",
+    "exp",
+    "forward_mode",
+    "geglu",
+    "gelu",
+    "huber_loss",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
+    "linear",
+    "linear_cross_entropy_loss",
+    "log",
+    "log_softmax",
+    "logsumexp",
+    "matmul",
+    "max",
+    "mean",
+    "min",
+    "mse_loss",
+    "mul",
+    "neg",
+    "pick",
+    "pow",
+    "relu",
+    "rms_norm",
+    "rope",
+    "rules",
+    "sigmoid",
+    "silu",
+    "skip_gate",
+    "softmax",
+    "softplus",
+    "sub",
+    "sum",
+    "swiglu",
+    "tanh",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from jaxrules._cli import main
+
+sys.exit(main())

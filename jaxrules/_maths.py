@@ -1,0 +1,165 @@
+"""The named pieces of the formulas. The tricks that keep them accurate live here.
+
+Everything is differentiable plain JAX, because second derivatives pass through it. So the side
+of a `where` that is not taken must stay finite too.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+Axes = tuple[int, ...]
+LAST: Axes = (-1,)
+
+# Beyond this every activation has reached its limit, in float64 too, and cubes are still finite.
+_SATURATED = 1e4
+
+
+def row_sum(x: Array, axis: Axes = LAST) -> Array:
+    # A lone row gives a scalar, which is the form that a GPU kernel can broadcast.
+    return jnp.sum(x, axis, keepdims=x.ndim > 1)
+
+
+def row_mean(x: Array, axis: Axes = LAST) -> Array:
+    return row_sum(x, axis) / count(x.shape, axis)
+
+
+def row_max(x: Array, axis: Axes = LAST) -> Array:
+    if count(x.shape, axis) == 0:
+        return row_sum(x, axis) - jnp.inf
+    return jnp.max(x, axis, keepdims=x.ndim > 1)
+
+
+def batch_sum(x: Array, axis: Axes = LAST) -> Array:
+    """The sum over every axis but `axis`."""
+    others = tuple(each for each in range(-x.ndim, 0) if each not in axis)
+    return jnp.sum(x, others, keepdims=True) if others else x
+
+
+def count(shape: tuple[int, ...], axis: Axes) -> int:
+    return math.prod(shape[each] for each in axis)
+
+
+def times(weight: ArrayLike, value: Array) -> Array:
+    """`weight · value`, where a weight of 0 also silences an infinite value."""
+    return jnp.where((weight == 0) & jnp.isinf(value), 0, value) * weight
+
+
+def keep_nan(value: Array, x: Array) -> Array:
+    """`value`, but NaN where `x` is: a comparison with `x` would hide it."""
+    return value * jnp.where(jnp.isnan(x), x, 1)
+
+
+def saturate(x: Array) -> Array:
+    """`x`, held finite where it only multiplies a factor that has decayed to 0."""
+    return jnp.clip(x, -_SATURATED, _SATURATED)
+
+
+def saturate_below(x: Array) -> Array:
+    return jnp.maximum(x, -_SATURATED)
+
+
+def negative_part(x: Array) -> Array:
+    """`min(x, 0)`, with the derivative 1 at 0."""
+    return jnp.where(x > 0, 0, x)
+
+
+def _decay(x: Array) -> Array:
+    """`exp(−|x|)`. Callers branch on the same test, which keeps second derivatives right at 0."""
+    return jnp.exp(jnp.where(x >= 0, -x, x))
+
+
+def sigmoid(x: Array) -> Array:
+    e = _decay(x)
+    return jnp.where(x >= 0, 1, e) / (1 + e)
+
+
+def sigmoid_slope(x: Array) -> Array:
+    """`σ(x)σ(−x)`. Unlike `y(1 − y)` it does not round to 0 in the tails."""
+    e = _decay(x)
+    return e / (1 + e * (2 + e))
+
+
+def tanh_slope(x: Array) -> Array:
+    return 4 * sigmoid_slope(2 * x)
+
+
+def softplus(x: Array) -> Array:
+    return jnp.where(x >= 0, x, 0) + jnp.log1p(_decay(x))
+
+
+def silu(x: Array) -> Array:
+    return saturate_below(x) * sigmoid(x)
+
+
+def silu_slope(x: Array) -> Array:
+    return sigmoid(x) + saturate(x) * sigmoid_slope(x)
+
+
+_TANH_FORM_SCALE = 2 * math.sqrt(2 / math.pi)
+_TANH_FORM_CUBIC = 0.044715
+
+
+def _tanh_form_logit(x: Array) -> Array:
+    """`u` such that `σ(u) = (1 + tanh(√(2/π)(x + 0.044715x³))) / 2`."""
+    return _TANH_FORM_SCALE * x * (1 + _TANH_FORM_CUBIC * x * x)
+
+
+def normal_cdf(x: Array, approximate: bool) -> Array:
+    """`Φ(x)` or its tanh form, with the lower tail that `1 + erf` and `1 + tanh` lose."""
+    x = saturate(x)
+    if approximate:
+        return sigmoid(_tanh_form_logit(x))
+    return 0.5 * lax.erfc(-math.sqrt(0.5) * x)
+
+
+def normal_pdf(x: Array, approximate: bool) -> Array:
+    """The derivative of `normal_cdf`."""
+    x = saturate(x)
+    if approximate:
+        logit_slope = _TANH_FORM_SCALE * (1 + 3 * _TANH_FORM_CUBIC * x * x)
+        return sigmoid_slope(_tanh_form_logit(x)) * logit_slope
+    return jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+def gelu(x: Array, approximate: bool) -> Array:
+    return saturate_below(x) * normal_cdf(x, approximate)
+
+
+def gelu_slope(x: Array, approximate: bool) -> Array:
+    return normal_cdf(x, approximate) + saturate(x) * normal_pdf(x, approximate)
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def soft_cap_slope(x: Array, cap: float | None) -> Array | float:
+    return 1.0 if cap is None else tanh_slope(x / cap)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def inverse_rms(x: Array, epsilon: float, axis: Axes) -> Array:
+    """`1 / √(mean(x²) + ε)`, also where `x²` overflows.
+
+    `x` shrinks by a power of two, as far as it can while what underflows is negligible beside ε.
+    With ε = 1e-6 that carries float32 from 1e19 to 1e29 at no cost. Beyond, the result is NaN.
+    """
+    shrink = 2.0 ** -min(max((math.frexp(epsilon)[1] + 100) // 2, 0), 48) if epsilon else 1.0
+    mean_square = row_mean(x * shrink**2 * x, axis)
+    rstd = shrink * lax.rsqrt(mean_square + epsilon * shrink**2)
+    return jnp.where(mean_square == jnp.inf, jnp.nan, rstd)
+
+
+@inverse_rms.defjvp
+def _inverse_rms_jvp(
+    epsilon: float, axis: Axes, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    # Autodiff of the shrunken form would overflow instead.
+    (x,), (dx,) = primals, tangents
+    rstd = inverse_rms(x, epsilon, axis)
+    return rstd, -rstd * row_mean(x * rstd * (dx * rstd), axis)

@@ -1,0 +1,1 @@
+"""The ops, one module a family. Importing a module registers its rules."""

@@ -1,0 +1,349 @@
+"""Elementwise activations."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules import _maths as maths
+from jaxrules._examples import BadCall, Example, normal, uniform
+from jaxrules._maths import (
+    keep_nan,
+    negative_part,
+    sigmoid_slope,
+    tanh_slope,
+    times,
+)
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import as_flag, broadcasting
+
+ANY_SHAPE = Example(x=uniform(-4, 4, 4, 6, 8)), Example(x=normal())
+
+
+def relu_forward(x: Array) -> Array:
+    y = jnp.maximum(x, 0)
+    return y
+
+
+def relu_backward(dy: Array, y: Array) -> Array:
+    dx = keep_nan(jnp.where(y > 0, dy, 0), y)
+    return dx
+
+
+RELU = Rule(
+    relu_forward,
+    relu_backward,
+    reference=lambda x: jnp.where(x > 0, x, 0),
+    output_dtype=jnp.result_type,
+    notes="The gradient at 0 is 0. It reads the output, which the next layer keeps anyway.",
+)
+
+
+@register(RELU, *ANY_SHAPE)
+def relu(x: ArrayLike) -> Array:
+    """Rectified linear unit, `max(x, 0)`.
+
+    Backward: `dx = dy·[x > 0]`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.vmap(jax.grad(jaxrules.relu))(jnp.array([-1.0, 0.0, 2.0])))
+        [0. 0. 1.]
+    """
+    return RELU._apply(x)
+
+
+def leaky_relu_forward(x: Array, negative_slope: Array) -> Array:
+    y = jnp.where(x > 0, x, times(negative_slope, x))
+    return y
+
+
+def leaky_relu_backward(dy: Array, x: Array, negative_slope: Array) -> tuple[Array, Array]:
+    dx = keep_nan(jnp.where(x > 0, dy, dy * negative_slope), x)
+    dnegative_slope = dy * negative_part(x)
+    return dx, dnegative_slope
+
+
+LEAKY_RELU = Rule(
+    leaky_relu_forward,
+    leaky_relu_backward,
+    reference=lambda x, negative_slope=0.01: jnp.where(x > 0, x, negative_slope * x),
+    notes="The gradient at 0 is the slope, as in PyTorch; jax.nn gives 1.",
+)
+
+
+@register(
+    LEAKY_RELU,
+    *ANY_SHAPE,
+    Example(x=normal(4, 6), negative_slope=normal(6)),
+    BadCall(ValueError, "negative_slope", x=normal(4, 6), negative_slope=normal(4)),
+)
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
+    """`x` where it is positive, else `negative_slope·x`.
+
+    Backward: `dx = dy` if `x > 0`, else `dy·negative_slope`.
+
+    Args:
+        x: An array of any shape.
+        negative_slope: A number, or an array that broadcasts with `x` and may be learned.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(jaxrules.leaky_relu)(0.0, 0.25))
+        0.25
+    """
+    return LEAKY_RELU._apply(*broadcasting("leaky_relu", x=x, negative_slope=negative_slope))
+
+
+def elu_forward(x: Array, alpha: Array) -> Array:
+    y = jnp.where(x > 0, x, alpha * jnp.expm1(negative_part(x)))
+    return y
+
+
+def elu_backward(dy: Array, x: Array, alpha: Array) -> tuple[Array, Array]:
+    dx = dy * jnp.where(x > 0, 1, alpha * jnp.exp(negative_part(x)))
+    dalpha = dy * jnp.expm1(negative_part(x))
+    return dx, dalpha
+
+
+ELU = Rule(
+    elu_forward,
+    elu_backward,
+    reference=lambda x, alpha=1.0: jnp.where(x > 0, x, alpha * (jnp.exp(x) - 1)),
+    notes="The gradient at 0 is alpha. It comes from x, because y + alpha loses the tail.",
+)
+
+
+@register(
+    ELU,
+    *ANY_SHAPE,
+    Example(x=normal(4, 6), alpha=uniform(0.5, 2, 6)),
+    BadCall(TypeError, "alpha", x=normal(4), alpha="1"),
+)
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """Exponential linear unit: `x` where it is positive, else `α(eˣ − 1)`.
+
+    Backward: `dx = dy` if `x > 0`, else `dy·α·eˣ`.
+
+    Args:
+        x: An array of any shape.
+        alpha: A number, or an array that broadcasts with `x` and may be learned.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(f"{jax.grad(jaxrules.elu)(-20.0):.4e}")
+        2.0612e-09
+    """
+    return ELU._apply(*broadcasting("elu", x=x, alpha=alpha))
+
+
+def sigmoid_forward(x: Array) -> Array:
+    y = maths.sigmoid(x)
+    return y
+
+
+def sigmoid_backward(dy: Array, x: Array) -> Array:
+    dx = dy * sigmoid_slope(x)
+    return dx
+
+
+def sigmoid_textbook(dy: Array, y: Array) -> Array:
+    dx = dy * y * (1 - y)
+    return dx
+
+
+SIGMOID = Rule(
+    sigmoid_forward,
+    sigmoid_backward,
+    textbook=sigmoid_textbook,
+    reference=lambda x: 1 / (1 + jnp.exp(-x)),
+    notes="Evaluated from x: in float32, y rounds to 1 above x = 17 and 1 - y to 0.",
+)
+
+
+@register(SIGMOID, *ANY_SHAPE)
+def sigmoid(x: ArrayLike) -> Array:
+    """The logistic function, `σ(x) = 1 / (1 + e⁻ˣ)`.
+
+    Backward: `dx = dy·y(1 − y)`, evaluated as `dy·σ(x)σ(−x)`, which keeps the tails.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(f"{jax.grad(jaxrules.sigmoid)(20.0):.4e}")
+        2.0612e-09
+    """
+    return SIGMOID._apply(x)
+
+
+def tanh_forward(x: Array) -> Array:
+    y = jnp.tanh(x)
+    return y
+
+
+def tanh_backward(dy: Array, x: Array) -> Array:
+    dx = dy * tanh_slope(x)
+    return dx
+
+
+def tanh_textbook(dy: Array, y: Array) -> Array:
+    dx = dy * (1 - y**2)
+    return dx
+
+
+TANH = Rule(
+    tanh_forward,
+    tanh_backward,
+    textbook=tanh_textbook,
+    reference=lambda x: jnp.tanh(x),
+    notes="Evaluated from x: in float32, y rounds to 1 above x = 9 and 1 - y² to 0.",
+)
+
+
+@register(TANH, *ANY_SHAPE)
+def tanh(x: ArrayLike) -> Array:
+    """Hyperbolic tangent.
+
+    Backward: `dx = dy·(1 − y²)`, evaluated as `dy·4σ(2x)σ(−2x)`, which keeps the tails.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(f"{jax.grad(jaxrules.tanh)(10.0):.4e}")
+        8.2446e-09
+    """
+    return TANH._apply(x)
+
+
+def gelu_forward(x: Array, *, approximate: bool) -> Array:
+    y = maths.gelu(x, approximate)
+    return y
+
+
+def gelu_backward(dy: Array, x: Array, *, approximate: bool) -> Array:
+    dx = dy * maths.gelu_slope(x, approximate)
+    return dx
+
+
+def gelu_reference(x: Array, approximate: bool = False) -> Array:
+    if approximate:
+        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + jax.scipy.special.erf(x / math.sqrt(2)))
+
+
+GELU = Rule(
+    gelu_forward,
+    gelu_backward,
+    reference=gelu_reference,
+    notes="""Exact by default, as in PyTorch; jax.nn defaults to the tanh form.
+    With approximate=True, Φ is the tanh form and φ is that form's own derivative.""",
+)
+
+
+@register(
+    GELU,
+    *ANY_SHAPE,
+    Example(x=uniform(-4, 4, 4, 6), approximate=True),
+    BadCall(TypeError, "approximate", x=normal(4), approximate="none"),
+)
+def gelu(x: ArrayLike, approximate: bool = False) -> Array:
+    """Gaussian error linear unit, `x·Φ(x)`.
+
+    Backward: `dx = dy·(Φ(x) + x·φ(x))`.
+
+    Args:
+        x: An array of any shape.
+        approximate: Use the tanh form of `Φ`, which is the default in `jax.nn`.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.grad(jaxrules.gelu)(0.0))
+        0.5
+    """
+    return GELU._apply(x, approximate=as_flag("gelu", "approximate", approximate))
+
+
+def silu_forward(x: Array) -> Array:
+    y = maths.silu(x)
+    return y
+
+
+def silu_backward(dy: Array, x: Array) -> Array:
+    dx = dy * maths.silu_slope(x)
+    return dx
+
+
+SILU = Rule(silu_forward, silu_backward, reference=lambda x: x / (1 + jnp.exp(-x)))
+
+
+@register(SILU, *ANY_SHAPE)
+def silu(x: ArrayLike) -> Array:
+    """Sigmoid linear unit, also called swish: `x·σ(x)`.
+
+    Backward: `dx = dy·(σ(x) + x·σ(x)σ(−x))`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.grad(jaxrules.silu)(jnp.inf))
+        1.0
+    """
+    return SILU._apply(x)
+
+
+def softplus_forward(x: Array) -> Array:
+    y = maths.softplus(x)
+    return y
+
+
+def softplus_backward(dy: Array, x: Array) -> Array:
+    dx = dy * maths.sigmoid(x)
+    return dx
+
+
+SOFTPLUS = Rule(softplus_forward, softplus_backward, reference=lambda x: jnp.log(1 + jnp.exp(x)))
+
+
+@register(SOFTPLUS, *ANY_SHAPE)
+def softplus(x: ArrayLike) -> Array:
+    """A smooth rectifier, `log(1 + eˣ)`.
+
+    Backward: `dx = dy·σ(x)`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.grad(jax.grad(jaxrules.softplus))(0.0))
+        0.25
+    """
+    return SOFTPLUS._apply(x)

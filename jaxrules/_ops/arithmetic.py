@@ -1,0 +1,344 @@
+"""Elementwise arithmetic. The rule sums each broadcast gradient back to its argument's shape."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._dtypes import is_float
+from jaxrules._examples import BadCall, Example, normal, uniform
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import as_array, broadcasting, known_value
+
+PAIRS = (
+    Example(a=normal(4, 6, 8), b=uniform(0.5, 2, 4, 6, 8)),
+    Example(a=normal(4, 1, 8), b=uniform(-2, -0.5, 6, 1)),
+    Example(a=normal(), b=uniform(0.5, 2, 4)),
+    BadCall(ValueError, "b", a=normal(4), b=normal(6)),
+)
+
+
+def _refuse_booleans(op: str, **operands: Array) -> None:
+    if jnp.result_type(*operands.values()) == jnp.bool_:
+        names = " or ".join(f"`{name}`" for name in operands)
+        raise TypeError(f"{op}: {names} must be numeric, got bool; convert it with astype")
+
+
+def neg_forward(x: Array) -> Array:
+    y = -x
+    return y
+
+
+def neg_backward(dy: Array) -> Array:
+    dx = -dy
+    return dx
+
+
+NEG = Rule(neg_forward, neg_backward, reference=lambda x: -x, output_dtype=jnp.result_type)
+
+
+@register(NEG, Example(x=normal(4, 6, 8)), BadCall(TypeError, "x", x=True))
+def neg(x: ArrayLike) -> Array:
+    """`−x`.
+
+    Backward: `dx = −dy`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.grad(jaxrules.neg)(3.0))
+        -1.0
+    """
+    x = as_array("neg", "x", x)
+    _refuse_booleans("neg", x=x)
+    return NEG._apply(x)
+
+
+def exp_forward(x: Array) -> Array:
+    y = jnp.exp(x)
+    return y
+
+
+def exp_backward(dy: Array, y: Array) -> Array:
+    dx = dy * y
+    return dx
+
+
+EXP = Rule(exp_forward, exp_backward, reference=lambda x: jnp.exp(x))
+
+
+@register(EXP, Example(x=normal(4, 6, 8)))
+def exp(x: ArrayLike) -> Array:
+    """`eˣ`.
+
+    Backward: `dx = dy·y`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.grad(jaxrules.exp)(0.0))
+        1.0
+    """
+    return EXP._apply(x)
+
+
+def log_forward(x: Array) -> Array:
+    y = jnp.log(x)
+    return y
+
+
+def log_backward(dy: Array, x: Array) -> Array:
+    dx = dy / x
+    return dx
+
+
+LOG = Rule(log_forward, log_backward, reference=lambda x: jnp.log(x))
+
+
+@register(LOG, Example(x=uniform(0.2, 4, 4, 6, 8)))
+def log(x: ArrayLike) -> Array:
+    """The natural logarithm.
+
+    Backward: `dx = dy / x`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        >>> print(jax.grad(jaxrules.log)(4.0))
+        0.25
+    """
+    return LOG._apply(x)
+
+
+def add_forward(a: Array, b: Array) -> Array:
+    y = a + b
+    return y
+
+
+def add_backward(dy: Array) -> tuple[Array, Array]:
+    da = dy
+    db = dy
+    return da, db
+
+
+ADD = Rule(add_forward, add_backward, reference=lambda a, b: a + b, output_dtype=jnp.result_type)
+
+
+@register(ADD, *PAIRS)
+def add(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a + b`.
+
+    Backward: `da = dy` and `db = dy`, each summed over the axes that it was broadcast along.
+
+    Args:
+        a: The first term.
+        b: The second term. The two broadcast together.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(lambda b: jaxrules.add(jnp.ones(3), b).sum())(1.0))
+        3.0
+    """
+    return ADD._apply(*broadcasting("add", a=a, b=b))
+
+
+def sub_forward(a: Array, b: Array) -> Array:
+    y = a - b
+    return y
+
+
+def sub_backward(dy: Array) -> tuple[Array, Array]:
+    da = dy
+    db = -dy
+    return da, db
+
+
+SUB = Rule(sub_forward, sub_backward, reference=lambda a, b: a - b, output_dtype=jnp.result_type)
+
+
+@register(SUB, *PAIRS, BadCall(TypeError, "a", a=True, b=False))
+def sub(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a − b`.
+
+    Backward: `da = dy` and `db = −dy`, each summed over the axes that it was broadcast along.
+
+    Args:
+        a: What to subtract from.
+        b: What to subtract. The two broadcast together.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(jaxrules.sub, argnums=1)(5.0, 2.0))
+        -1.0
+    """
+    a, b = broadcasting("sub", a=a, b=b)
+    _refuse_booleans("sub", a=a, b=b)
+    return SUB._apply(a, b)
+
+
+def mul_forward(a: Array, b: Array) -> Array:
+    y = a * b
+    return y
+
+
+def mul_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    da = dy * b
+    db = dy * a
+    return da, db
+
+
+MUL = Rule(mul_forward, mul_backward, reference=lambda a, b: a * b, output_dtype=jnp.result_type)
+
+
+@register(MUL, *PAIRS)
+def mul(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a·b`, elementwise.
+
+    Backward: `da = dy·b` and `db = dy·a`, each summed over the axes that it was broadcast along.
+
+    Args:
+        a: The first factor.
+        b: The second factor. The two broadcast together.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(lambda x: jaxrules.mul(x, x))(3.0))
+        6.0
+    """
+    return MUL._apply(*broadcasting("mul", a=a, b=b))
+
+
+def div_forward(a: Array, b: Array) -> Array:
+    y = a / b
+    return y
+
+
+def div_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    da = dy / b
+    db = -da * (a / b)
+    return da, db
+
+
+def div_textbook(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    da = dy / b
+    db = -dy * a / b**2
+    return da, db
+
+
+DIV = Rule(
+    div_forward,
+    div_backward,
+    textbook=div_textbook,
+    reference=lambda a, b: a / b,
+    notes="b² is never formed: in float32 it underflows below 1e-19 and overflows above 1e19.",
+)
+
+
+@register(DIV, *PAIRS)
+def div(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a / b`, elementwise.
+
+    Backward: `da = dy / b` and `db = −dy·a / b²`, without forming `b²`.
+
+    Args:
+        a: The numerator.
+        b: The denominator. The two broadcast together.
+
+    Returns:
+        A floating array of the broadcast shape.
+
+    Example:
+        >>> print(f"{jax.grad(jaxrules.div, argnums=1)(1e-25, 1e-25):.0e}")
+        -1e+25
+    """
+    return DIV._apply(*broadcasting("div", a=a, b=b))
+
+
+def power(x: Array, p: Array) -> Array:
+    """`x ** p`, with a finite derivative at `0 ** 0`, and NaN for `NaN ** 0` and `1 ** NaN`."""
+    base = jnp.where((p == 0) & (x == 0), 1, x)
+    return jnp.where(jnp.isnan(x) | jnp.isnan(p), x + p, base**p)
+
+
+def power_slope(dy: Array, x: Array, p: Array) -> Array:
+    """`dy·p·x^(p−1)`, and exactly 0 where `p` is."""
+    return jnp.where(p == 0, 0, dy * p * power(x, jnp.where(p == 0, 0, p - 1)))
+
+
+def log_base(x: Array) -> Array:
+    """`log x`, but 0 at 0, where `0 ** p` does not change with `p`."""
+    return jnp.log(jnp.where(x == 0, 1, x))
+
+
+def pow_forward(x: Array, exponent: Array) -> Array:
+    y = power(x, exponent)
+    return y
+
+
+def pow_backward(dy: Array, x: Array, exponent: Array) -> tuple[Array, Array]:
+    dx = power_slope(dy, x, exponent)
+    dexponent = dy * power(x, exponent) * log_base(x)
+    return dx, dexponent
+
+
+POW = Rule(
+    pow_forward,
+    pow_backward,
+    reference=lambda x, exponent: x**exponent,
+    output_dtype=jnp.result_type,
+    notes="""Where the exponent is 0, dx is the constant 0, even if dy is not finite.
+    The exponent's gradient is 0 at x = 0 and NaN for negative x.""",
+)
+
+
+@register(
+    POW,
+    Example(x=uniform(0.5, 2, 4, 6, 8), exponent=normal(6, 1)),
+    Example(x=normal(4, 6), exponent=3),
+    Example(x=uniform(0.5, 2, 4), exponent=-0.5),
+    BadCall(ValueError, "exponent", x=normal(4), exponent=normal(6)),
+    BadCall(TypeError, "exponent", x=2, exponent=-1),
+)
+def pow(x: ArrayLike, exponent: ArrayLike) -> Array:
+    """`x ** exponent`, elementwise.
+
+    Backward: `dx = dy·p·x^(p−1)`, exactly 0 where `p` is 0, and `dp = dy·y·log x`.
+
+    Args:
+        x: The base.
+        exponent: A number, or an array that broadcasts with `x`.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(lambda x: jaxrules.pow(x, jnp.arange(3.0)).sum())(0.0))
+        1.0
+    """
+    base, p = broadcasting("pow", x=x, exponent=exponent)
+    if not (is_float(base) or is_float(p)):
+        known = known_value(exponent)
+        if known is not None and (known < 0).any():
+            raise TypeError(
+                f"pow: `exponent` must not be negative for an integer `x`, got {known.min()}; "
+                "convert `x` to a float"
+            )
+    return POW._apply(base, p)

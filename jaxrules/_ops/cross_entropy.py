@@ -1,0 +1,304 @@
+"""Cross-entropy of logits against labels or probabilities."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._backends.choice import Implementation, choose
+from jaxrules._dtypes import at_least_float32, is_float, widen
+from jaxrules._examples import BadCall, Example, distributions, integers, normal, uniform
+from jaxrules._labels import IGNORED, checked_labels, nan_where_invalid
+from jaxrules._maths import LAST, batch_sum, soft_cap, soft_cap_slope, times
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._softmax_maths import (
+    MeshAxes,
+    log_probabilities,
+    log_total,
+    probabilities,
+    softmax_minus,
+    softmax_statistics,
+)
+from jaxrules._targets import Target, token_shares
+from jaxrules._validation import (
+    REDUCTIONS,
+    as_array,
+    as_axis,
+    as_choice,
+    as_integer,
+    as_number,
+    as_shaped,
+)
+
+
+def is_dropped(labels: Array, share: Array, loss: Array) -> Array:
+    """Tokens that must not leak a NaN: the ignored, and those with no weight and no finite loss."""
+    return (labels == IGNORED) | ((share == 0) & ~jnp.isfinite(loss))
+
+
+def unless(dropped: Array, value: Array) -> Array:
+    return jnp.where(dropped, 0, value)
+
+
+def add_up(shares: Array, reduction: str) -> Array:
+    """The result, from each token's part of it. A mean's division is already in the shares."""
+    return shares[..., 0] if reduction == "none" else jnp.sum(shares)
+
+
+def per_token(dy: Array) -> Array:
+    return dy[..., None]
+
+
+def cross_entropy_loss_forward(
+    logits: Array,
+    labels: Array,
+    soft_labels: Array | None,
+    share: Array,
+    class_weights: Array | None,
+    *,
+    reduction: str,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    across: MeshAxes,
+    implementation: Any,
+) -> tuple[Array, dict]:
+    z = soft_cap(logits, softcap)
+    q = Target(z, labels, soft_labels, class_weights, label_smoothing, across)
+    peak, rest = softmax_statistics(z, LAST, across)
+    lse = peak + log_total(rest)
+    loss = q.mass * log_total(rest) - q.dot(z - peak) + times(z_loss, lse**2)
+    dropped = is_dropped(labels, share, loss)
+    y = add_up(nan_where_invalid(share * unless(dropped, loss), labels), reduction)
+    return y, {"peak": peak, "rest": rest, "loss": loss, "dropped": dropped}
+
+
+def cross_entropy_loss_backward(
+    dy: Array,
+    logits: Array,
+    labels: Array,
+    soft_labels: Array | None,
+    share: Array,
+    class_weights: Array | None,
+    peak: Array,
+    rest: Array,
+    loss: Array,
+    dropped: Array,
+    *,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    across: MeshAxes,
+) -> tuple[Array, ...]:
+    z = soft_cap(logits, softcap)
+    q = Target(z, labels, soft_labels, class_weights, label_smoothing, across)
+    dloss = per_token(dy) * share
+    lse = peak + log_total(rest)
+    p = probabilities(z, peak, rest)
+    dz = softmax_minus(q.weights, q.mass, z, peak, rest) + 2 * z_loss * lse * p
+    dlogits = nan_where_invalid(
+        unless(dropped, dloss * dz * soft_cap_slope(logits, softcap)), labels
+    )
+    log_p = log_probabilities(z, peak, rest)
+    dsoft_labels = unless(dropped, -dloss * (1 - label_smoothing) * q.weigh(log_p))
+    dshare = nan_where_invalid(unless(dropped, per_token(dy) * loss), labels)
+    dclass_weights = batch_sum(
+        nan_where_invalid(unless(dropped, -dloss * times(q.unweighted, log_p)), labels)
+    )
+    return dlogits, dsoft_labels, dshare, dclass_weights
+
+
+def cross_entropy_loss_reference(
+    logits: Array,
+    labels: Array,
+    reduction: str = "mean",
+    *,
+    weights: Array | None = None,
+    class_weights: Array | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    axis: int = -1,
+) -> Array:
+    z = jnp.moveaxis(logits if softcap is None else softcap * jnp.tanh(logits / softcap), axis, -1)
+    classes = z.shape[-1]
+    class_weights = jnp.ones(classes, z.dtype) if class_weights is None else class_weights
+    weights = jnp.ones(z.shape[:-1], z.dtype) if weights is None else weights
+    if jnp.issubdtype(jnp.asarray(labels).dtype, jnp.floating):
+        target = jnp.moveaxis(labels, axis, -1)
+        total = weights.sum()
+    else:
+        target = jax.nn.one_hot(labels, classes, dtype=z.dtype)
+        weights = weights * (labels != ignore_index)
+        total = (weights * (target * class_weights).sum(-1)).sum()
+    target = class_weights * ((1 - label_smoothing) * target + label_smoothing / classes)
+    lse = jnp.log(jnp.exp(z).sum(-1))
+    losses = weights * ((target * (lse[..., None] - z)).sum(-1) + z_loss * lse**2)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / total}[reduction]
+
+
+CROSS_ENTROPY_LOSS = Rule(
+    cross_entropy_loss_forward,
+    cross_entropy_loss_backward,
+    reference=cross_entropy_loss_reference,
+    constants=("labels",),
+    output_dtype=at_least_float32,
+    notes="""Without options, q is the one-hot label, its mass is 1, and dz = softmax(z) - onehot.
+    A token's share is its weight, divided for a mean by the total weight of the labels that
+    count; if none counts, loss and gradient are 0. The softmax is recomputed from the logits.
+    A label out of range raises, or under jit makes its row's loss and gradient NaN.""",
+)
+
+
+def loss_options(
+    op: str, reduction: str, label_smoothing: float, z_loss: float, softcap: float | None
+) -> dict[str, Any]:
+    as_choice(op, "reduction", reduction, REDUCTIONS)
+    return {
+        "reduction": "none" if reduction == "none" else "sum",
+        "label_smoothing": as_number(op, "label_smoothing", label_smoothing, minimum=0, maximum=1),
+        "z_loss": as_number(op, "z_loss", z_loss, minimum=0),
+        "softcap": None if softcap is None else as_number(op, "softcap", softcap, positive=True),
+    }
+
+
+def token_labels(
+    op: str, labels: Any, tokens: tuple[int, ...], classes: int, ignore_index: int | None
+) -> Array:
+    if ignore_index is not None:
+        ignore_index = as_integer(op, "ignore_index", ignore_index)
+    as_shaped(op, "labels", labels, tokens, "one per row of logits")
+    return checked_labels(op, "labels", labels, classes, ignore_index=ignore_index)
+
+
+def loss_weights(
+    op: str, weights: Any, class_weights: Any, tokens: tuple[int, ...], classes: int
+) -> tuple[Array | None, Array | None]:
+    if classes == 0:
+        raise ValueError(f"{op}: `logits` need at least one class, got 0")
+    if weights is not None:
+        weights = as_shaped(op, "weights", weights, tokens, "one per label")
+    if class_weights is not None:
+        class_weights = as_shaped(op, "class_weights", class_weights, (classes,), "one per class")
+        # They also enter a mean's total, and the two gradients nearly cancel: round only their sum.
+        class_weights = widen(class_weights) if is_float(class_weights) else class_weights
+    return weights, class_weights
+
+
+def cross_entropy_inputs(
+    op: str,
+    logits: Any,
+    labels: Any,
+    reduction: str,
+    weights: Any = None,
+    class_weights: Any = None,
+    ignore_index: int | None = -100,
+    axis: int = -1,
+) -> dict[str, Any]:
+    """The rule's arrays, checked, with the classes last."""
+    given = as_array(op, "logits", logits)
+    axis = as_axis(op, axis, given.shape)
+    logits = jnp.moveaxis(given, axis, -1)
+    tokens, classes = logits.shape[:-1], logits.shape[-1]
+    weights, class_weights = loss_weights(op, weights, class_weights, tokens, classes)
+    soft_labels = None
+    if is_float(as_array(op, "labels", labels)):
+        meaning = "floats are probabilities, one per logit; class labels must be integers"
+        soft_labels = jnp.moveaxis(as_shaped(op, "labels", labels, given.shape, meaning), axis, -1)
+        labels, counted_classes = jnp.zeros(tokens, jnp.int32), None
+    else:
+        labels = token_labels(op, labels, tokens, classes, ignore_index)
+        counted_classes = class_weights
+    dtype = at_least_float32(logits, soft_labels, weights, class_weights)
+    share = token_shares(labels, weights, counted_classes, reduction, dtype)
+    return {
+        "logits": logits,
+        "labels": labels[..., None],
+        "soft_labels": soft_labels,
+        "share": share[..., None],
+        "class_weights": class_weights,
+    }
+
+
+EVERY_OPTION = {
+    "weights": uniform(0.5, 2, 4, 6),
+    "class_weights": uniform(0.5, 2, 10),
+    "ignore_index": 1,
+    "label_smoothing": 0.1,
+    "z_loss": 0.01,
+    "softcap": 3.0,
+}
+_VALID = {"logits": normal(4, 10), "labels": integers(0, 10, 4)}
+
+
+@register(
+    CROSS_ENTROPY_LOSS,
+    Example(logits=normal(4, 6, 10), labels=integers(0, 10, 4, 6)),
+    Example(logits=normal(4, 6, 10), labels=integers(0, 10, 4, 6), **EVERY_OPTION),
+    Example(logits=normal(4, 6, 10), labels=distributions(4, 6, 10), **EVERY_OPTION),
+    Example(logits=normal(4, 10, 6), labels=integers(0, 10, 4, 6), reduction="none", axis=1),
+    Example(logits=normal(10), labels=3, reduction="sum"),
+    BadCall(ValueError, "labels", logits=normal(3), labels=3),
+    BadCall(ValueError, "labels", logits=normal(3), labels=-1),
+    BadCall(TypeError, "labels", logits=normal(3), labels=True),
+    BadCall(ValueError, "labels", logits=normal(4, 10), labels=integers(0, 10, 4, 1)),
+    BadCall(ValueError, "labels", logits=normal(4, 10), labels=normal(4)),
+    BadCall(ValueError, "weights", **_VALID, weights=normal(10)),
+    BadCall(ValueError, "class_weights", **_VALID, class_weights=normal(4)),
+    BadCall(ValueError, "label_smoothing", **_VALID, label_smoothing=1.5),
+    BadCall(ValueError, "softcap", **_VALID, softcap=0),
+    BadCall(ValueError, "z_loss", **_VALID, z_loss=-1),
+    BadCall(ValueError, "reduction", **_VALID, reduction=None),
+)
+def cross_entropy_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    reduction: str = "mean",
+    *,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    axis: int = -1,
+    implementation: Implementation = None,
+) -> Array:
+    """Softmax cross-entropy, `−log softmax(logits)[label]`.
+
+    Backward: `dlogits = dy·(softmax(logits) − onehot)`, recomputed from the logits.
+
+    Args:
+        logits: Scores, with the classes along `axis`.
+        labels: Integers shaped like `logits` without `axis`, or probabilities shaped like
+            `logits`. A label out of range raises, or under `jit` makes its row NaN.
+        reduction: "mean", "sum" or "none". The mean divides by the total weight of the labels
+            that count, and is 0 if none does.
+        weights: A factor for each label. A weight of 0 masks its row.
+        class_weights: A factor for each class, as in PyTorch. With integer labels it also enters
+            the mean's total; with probabilities it does not.
+        ignore_index: An integer label that does not count.
+        label_smoothing: The part of the target that is spread over all classes, as in PyTorch.
+        z_loss: Adds `z_loss·logsumexp²` to each row's loss. `class_weights` do not apply to it.
+        softcap: Replaces each logit `z` by `softcap·tanh(z / softcap)`.
+        axis: The axis of the classes.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        The loss, in at least float32.
+
+    Example:
+        >>> print(jax.grad(jaxrules.cross_entropy_loss)(jnp.array([1e8, 1e8]), 0))
+        [-0.5  0.5]
+    """
+    op = "cross_entropy_loss"
+    options = loss_options(op, reduction, label_smoothing, z_loss, softcap)
+    inputs = cross_entropy_inputs(
+        op, logits, labels, reduction, weights, class_weights, ignore_index, axis
+    )
+    chosen = choose(op, implementation, inputs["logits"], LAST)
+    return CROSS_ENTROPY_LOSS._apply(**inputs, **options, across=(), implementation=chosen)

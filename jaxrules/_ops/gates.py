@@ -1,0 +1,156 @@
+"""Ops in which one array gates others."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._examples import BadCall, Example, normal
+from jaxrules._maths import gelu, gelu_slope, sigmoid, sigmoid_slope, silu, silu_slope
+from jaxrules._ops.activations import gelu_reference
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import as_flag, broadcasting
+
+
+def skip_gate_forward(gate: Array, branch: Array, skip: Array) -> Array:
+    y = sigmoid(gate) * branch + sigmoid(-gate) * skip
+    return y
+
+
+def skip_gate_backward(dy: Array, gate: Array, branch: Array, skip: Array) -> tuple[Array, ...]:
+    dgate = dy * sigmoid_slope(gate) * (branch - skip)
+    dbranch = dy * sigmoid(gate)
+    dskip = dy * sigmoid(-gate)
+    return dgate, dbranch, dskip
+
+
+def skip_gate_textbook(dy: Array, gate: Array, branch: Array, skip: Array) -> tuple[Array, ...]:
+    s = sigmoid(gate)
+    dgate = dy * s * (1 - s) * (branch - skip)
+    dbranch = dy * s
+    dskip = dy * (1 - s)
+    return dgate, dbranch, dskip
+
+
+def skip_gate_reference(gate: Array, branch: Array, skip: Array) -> Array:
+    openness = 1 / (1 + jnp.exp(-gate))
+    return openness * branch + (1 - openness) * skip
+
+
+SKIP_GATE = Rule(
+    skip_gate_forward,
+    skip_gate_backward,
+    textbook=skip_gate_textbook,
+    reference=skip_gate_reference,
+    notes="1 - σ(g) is evaluated as σ(-g), so a wide-open gate still passes the skip's gradient.",
+)
+
+
+@register(
+    SKIP_GATE,
+    Example(gate=normal(8), branch=normal(4, 6, 8), skip=normal(4, 6, 8)),
+    Example(gate=normal(), branch=normal(4, 1), skip=normal(6)),
+    BadCall(ValueError, "skip", gate=normal(), branch=normal(4), skip=normal(6)),
+)
+def skip_gate(gate: ArrayLike, branch: ArrayLike, skip: ArrayLike) -> Array:
+    """A gated skip connection, `σ(gate)·branch + (1 − σ(gate))·skip`.
+
+    Backward: `dgate = dy·σ(g)(1 − σ(g))·(branch − skip)`, `dbranch = dy·σ(g)` and
+    `dskip = dy·(1 − σ(g))`.
+
+    Args:
+        gate: The gate's logit.
+        branch: What an open gate passes.
+        skip: What a closed gate passes. The three broadcast together.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(jaxrules.skip_gate)(0.0, 3.0, 1.0))
+        0.5
+    """
+    return SKIP_GATE._apply(*broadcasting("skip_gate", gate=gate, branch=branch, skip=skip))
+
+
+GATED_CALLS = (
+    Example(gate=normal(4, 6, 8), up=normal(4, 6, 8)),
+    Example(gate=normal(4, 1), up=normal(6)),
+    BadCall(ValueError, "up", gate=normal(4), up=normal(6)),
+)
+
+
+def swiglu_forward(gate: Array, up: Array) -> Array:
+    y = silu(gate) * up
+    return y
+
+
+def swiglu_backward(dy: Array, gate: Array, up: Array) -> tuple[Array, Array]:
+    dgate = dy * silu_slope(gate) * up
+    dup = dy * silu(gate)
+    return dgate, dup
+
+
+SWIGLU = Rule(
+    swiglu_forward, swiglu_backward, reference=lambda gate, up: gate / (1 + jnp.exp(-gate)) * up
+)
+
+
+@register(SWIGLU, *GATED_CALLS)
+def swiglu(gate: ArrayLike, up: ArrayLike) -> Array:
+    """The gated unit of Llama's MLP, `silu(gate)·up`. It saves only its inputs.
+
+    Backward: `dgate = dy·silu′(gate)·up` and `dup = dy·silu(gate)`.
+
+    Args:
+        gate: The projection that goes through the activation.
+        up: The projection that it multiplies. The two broadcast together.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(jaxrules.swiglu)(0.0, 3.0))
+        1.5
+    """
+    return SWIGLU._apply(*broadcasting("swiglu", gate=gate, up=up))
+
+
+def geglu_forward(gate: Array, up: Array, *, approximate: bool) -> Array:
+    y = gelu(gate, approximate) * up
+    return y
+
+
+def geglu_backward(dy: Array, gate: Array, up: Array, *, approximate: bool) -> tuple[Array, Array]:
+    dgate = dy * gelu_slope(gate, approximate) * up
+    dup = dy * gelu(gate, approximate)
+    return dgate, dup
+
+
+GEGLU = Rule(
+    geglu_forward,
+    geglu_backward,
+    reference=lambda gate, up, approximate=False: gelu_reference(gate, approximate) * up,
+)
+
+
+@register(GEGLU, *GATED_CALLS, Example(gate=normal(4, 6), up=normal(4, 6), approximate=True))
+def geglu(gate: ArrayLike, up: ArrayLike, approximate: bool = False) -> Array:
+    """The gated unit of Gemma's MLP, `gelu(gate)·up`. It saves only its inputs.
+
+    Backward: `dgate = dy·gelu′(gate)·up` and `dup = dy·gelu(gate)`.
+
+    Args:
+        gate: The projection that goes through the activation.
+        up: The projection that it multiplies. The two broadcast together.
+        approximate: Use the tanh form of GELU.
+
+    Returns:
+        An array of the broadcast shape.
+
+    Example:
+        >>> print(jax.grad(jaxrules.geglu)(0.0, 3.0))
+        1.5
+    """
+    approximate = as_flag("geglu", "approximate", approximate)
+    return GEGLU._apply(*broadcasting("geglu", gate=gate, up=up), approximate=approximate)

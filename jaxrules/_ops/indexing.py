@@ -1,0 +1,91 @@
+"""Picking entries by index."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._dtypes import is_float
+from jaxrules._examples import BadCall, Example, integers, normal
+from jaxrules._labels import INVALID, at_label, checked_labels, nan_where_invalid, one_hot
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import as_array, as_axis, broadcastable_to
+
+
+def entry(x: Array, index: Array) -> Array:
+    """`x[..., index]`. A bad index gives NaN, or for integers `jnp.take`'s fill value."""
+    found = at_label(x, index[..., None])[..., 0]
+    if is_float(x):
+        return nan_where_invalid(found, index)
+    fill = jnp.take(jnp.zeros(1, x.dtype), 1, mode="fill")
+    return jnp.where(index == INVALID, fill, found)
+
+
+def place(dy: Array, index: Array, x_shape: tuple[int, ...]) -> Array:
+    """`dy·onehot(index)`, with exact zeros elsewhere, and a row of NaN for a bad index."""
+    dy, index = dy[..., None], index[..., None]
+    return nan_where_invalid(jnp.where(one_hot(index, x_shape[-1]), dy, 0), index)
+
+
+def pick_forward(x: Array, index: Array) -> Array:
+    y = entry(x, index)
+    return y
+
+
+def pick_backward(dy: Array, index: Array, x_shape: tuple[int, ...]) -> Array:
+    dx = place(dy, index, x_shape)
+    return dx
+
+
+def pick_reference(x: Array, index: Array, axis: int = -1) -> Array:
+    rows = jnp.moveaxis(x, axis, -1)
+    return jnp.vectorize(lambda row, i: row[i], signature="(n),()->()")(rows, index)
+
+
+PICK = Rule(
+    pick_forward,
+    pick_backward,
+    reference=pick_reference,
+    constants=("index",),
+    output_dtype=jnp.result_type,
+    notes="""An entry picked twice gets the sum. An index out of range raises, or under jit makes
+    its value and its row's gradient NaN.""",
+)
+
+
+@register(
+    PICK,
+    Example(x=normal(4, 6, 8), index=integers(-8, 8, 4, 6)),
+    Example(x=normal(4, 6), index=-1, axis=0),
+    Example(x=normal(4), index=integers(0, 4, 10)),
+    BadCall(ValueError, "index", x=normal(4), index=4),
+    BadCall(ValueError, "index", x=normal(4), index=-5),
+    BadCall(TypeError, "index", x=normal(4), index=1.0),
+    BadCall(ValueError, "index", x=normal(4, 6), index=integers(0, 4, 6)),
+    BadCall(ValueError, "index", x=normal(4, 6), index=integers(0, 4, 4, 1)),
+)
+def pick(x: ArrayLike, index: ArrayLike, axis: int = -1) -> Array:
+    """One entry from each row along `axis`.
+
+    Backward: `dx = dy·onehot(index)`.
+
+    Args:
+        x: An array with at least one axis.
+        index: One index for all rows, or an array with one for each, which broadcasts to `x`'s
+            shape without `axis`. From a vector, any array of indices may pick. Negative ones
+            count from the end. One out of range raises, or under `jit` gives NaN.
+        axis: The axis to index.
+
+    Returns:
+        An array of `x`'s shape without `axis`; for a vector `x`, of `index`'s shape.
+
+    Example:
+        >>> print(jaxrules.pick(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0])))
+        [2. 3.]
+    """
+    x = as_array("pick", "x", x)
+    rows = jnp.moveaxis(x, as_axis("pick", axis, x.shape), -1)
+    index = checked_labels("pick", "index", index, rows.shape[-1], from_end=True)
+    if rows.ndim > 1:
+        index = broadcastable_to("pick", "index", index, rows.shape[:-1])
+    return PICK._apply(rows, index)

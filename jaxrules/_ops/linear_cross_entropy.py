@@ -1,0 +1,319 @@
+"""A linear layer fused with cross-entropy."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import PrecisionLike
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxrules._backends.choice import Implementation, choose
+from jaxrules._backends.chunked_loss import ChunkedLossRule
+from jaxrules._backends.token_chunks import default_chunk_size
+from jaxrules._dtypes import at_least_float32
+from jaxrules._examples import BadCall, Example, integers, normal
+from jaxrules._maths import LAST, batch_sum
+from jaxrules._ops.cross_entropy import (
+    EVERY_OPTION,
+    cross_entropy_loss_backward,
+    cross_entropy_loss_forward,
+    cross_entropy_loss_reference,
+    loss_options,
+    loss_weights,
+    token_labels,
+    unless,
+)
+from jaxrules._ops.products import linear_operands, linear_reference
+from jaxrules._products import outer_sum, plus, times_weight, times_weight_transpose
+from jaxrules._registry import register
+from jaxrules._sharding import axis_names, mesh_of, per_shard, spec_of, with_auto_axes
+from jaxrules._softmax_maths import MeshAxes
+from jaxrules._targets import token_shares
+from jaxrules._validation import as_integer, as_precision
+
+OP = "linear_cross_entropy_loss"
+
+
+def as_operand(dlogits: Array, x: Array, weight: Array) -> Array:
+    """Rounded to the products' dtype, so that half precision runs at its own speed."""
+    return dlogits.astype(jnp.result_type(x, weight))
+
+
+def as_wide_as(logits: Array, share: Array) -> Array:
+    return logits.astype(share.dtype)
+
+
+def linear_cross_entropy_loss_forward(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    labels: Array,
+    share: Array,
+    class_weights: Array | None,
+    *,
+    transpose_weight: bool,
+    precision: PrecisionLike,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    across: MeshAxes,
+    implementation: Any,
+) -> tuple[Array, dict]:
+    logits = as_wide_as(plus(times_weight(x, weight, transpose_weight, precision), bias), share)
+    y, statistics = cross_entropy_loss_forward(
+        logits,
+        labels,
+        None,
+        share,
+        class_weights,
+        reduction="none",
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        across=across,
+        implementation=implementation,
+    )
+    return y, {"logits": logits, **statistics}
+
+
+def linear_cross_entropy_loss_backward(
+    dy: Array,
+    x: Array,
+    weight: Array,
+    labels: Array,
+    share: Array,
+    class_weights: Array | None,
+    logits: Array,
+    peak: Array,
+    rest: Array,
+    loss: Array,
+    dropped: Array,
+    *,
+    transpose_weight: bool,
+    precision: PrecisionLike,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    across: MeshAxes,
+) -> tuple[Array, ...]:
+    dlogits, _, dshare, dclass_weights = cross_entropy_loss_backward(
+        dy,
+        logits,
+        labels,
+        None,
+        share,
+        class_weights,
+        peak,
+        rest,
+        loss,
+        dropped,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        across=across,
+    )
+    dx = times_weight_transpose(as_operand(dlogits, x, weight), weight, transpose_weight, precision)
+    dweight = outer_sum(
+        unless(dropped, x), as_operand(dlogits, x, weight), transpose_weight, precision
+    )
+    dbias = batch_sum(dlogits)
+    return dx, dweight, dbias, dshare, dclass_weights
+
+
+def linear_cross_entropy_loss_reference(
+    x: Array,
+    weight: Array,
+    labels: Array,
+    reduction: str = "mean",
+    *,
+    bias: Array | None = None,
+    transpose_weight: bool = False,
+    chunk_size: int | None = None,
+    precision: PrecisionLike = None,
+    **options: Any,
+) -> Array:
+    logits = linear_reference(
+        x, weight, bias, transpose_weight=transpose_weight, precision=precision
+    )
+    return cross_entropy_loss_reference(logits, labels, reduction, **options)
+
+
+LINEAR_CROSS_ENTROPY_LOSS = ChunkedLossRule(
+    linear_cross_entropy_loss_forward,
+    linear_cross_entropy_loss_backward,
+    reference=linear_cross_entropy_loss_reference,
+    constants=("labels",),
+    output_dtype=at_least_float32,
+    widen=False,
+    notes="""These are the formulas for one chunk of tokens; its logits stay in float32 and die
+    with it. For a mean or a sum, both passes run on each chunk in turn, dweight adds up in
+    float32, and what is saved is the gradients, which dy then only scales. With
+    reduction="none" the inputs are saved and the logits are computed again.""",
+)
+
+_VALID = {"x": normal(4, 6, 8), "labels": integers(0, 10, 4, 6)}
+
+
+@register(
+    LINEAR_CROSS_ENTROPY_LOSS,
+    Example(**_VALID, weight=normal(8, 10), chunk_size=8),
+    Example(
+        **_VALID,
+        weight=normal(10, 8),
+        transpose_weight=True,
+        bias=normal(10),
+        chunk_size=20,
+        **EVERY_OPTION,
+    ),
+    Example(
+        **_VALID,
+        weight=normal(8, 10),
+        reduction="none",
+        bias=normal(10),
+        chunk_size=20,
+        **EVERY_OPTION,
+    ),
+    Example(x=normal(8), weight=normal(8, 10), labels=3, reduction="sum"),
+    BadCall(ValueError, "weight", **_VALID, weight=normal(10, 8)),
+    BadCall(ValueError, "labels", x=normal(8), weight=normal(8, 10), labels=10),
+    BadCall(TypeError, "labels", x=normal(8), weight=normal(8, 10), labels=1.0),
+    BadCall(ValueError, "chunk_size", **_VALID, weight=normal(8, 10), chunk_size=0),
+    BadCall(ValueError, "vocab_axis_name", **_VALID, weight=normal(8, 10), vocab_axis_name="v"),
+)
+def linear_cross_entropy_loss(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    reduction: str = "mean",
+    *,
+    bias: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    chunk_size: int | None = None,
+    precision: PrecisionLike = None,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    vocab_axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """`cross_entropy_loss(linear(x, weight, bias), labels)`, one chunk of tokens at a time.
+
+    Backward, for each chunk: `dz = dy·(softmax(z) − onehot)`, `dx = dz·Wᵀ` and `dW += xᵀ·dz`.
+    A mean or sum takes three matrix products in all, or one without a gradient. With
+    `reduction="none"` it takes four.
+
+    Args:
+        x: Hidden states, `[..., features]`.
+        weight: `[features, classes]`.
+        labels: Integers, shaped like `x` without its last axis.
+        reduction: "mean", "sum" or "none".
+        bias: `[classes]`, or None.
+        transpose_weight: The weight is `[classes, features]`, as a tied embedding is.
+        chunk_size: How many tokens' logits exist at a time. By default it suits the device.
+        precision: As in `jnp.matmul`.
+        weights: As in `cross_entropy_loss`.
+        class_weights: As in `cross_entropy_loss`.
+        ignore_index: As in `cross_entropy_loss`.
+        label_smoothing: As in `cross_entropy_loss`.
+        z_loss: As in `cross_entropy_loss`.
+        softcap: As in `cross_entropy_loss`.
+        vocab_axis_name: Inside `shard_map`, the mesh axis (or a tuple of them) that the classes
+            are split over. `weight`, `bias` and `class_weights` are then this device's part,
+            while labels count over all classes.
+        implementation: How each chunk's softmax statistics are computed, as in
+            `cross_entropy_loss`.
+
+    Returns:
+        The loss, in at least float32.
+
+    Example:
+        >>> x, labels = jnp.ones((1000, 8)), jnp.zeros(1000, jnp.int32)
+        >>> loss = lambda w: jaxrules.linear_cross_entropy_loss(x, w, labels, "sum", chunk_size=64)
+        >>> print(jax.grad(loss)(jnp.zeros((8, 2)))[0])
+        [-500.  500.]
+    """
+    options = loss_options(OP, reduction, label_smoothing, z_loss, softcap)
+    x, weight, bias = linear_operands(OP, x, weight, bias, transpose_weight)
+    tokens, classes = x.shape[:-1], weight.shape[int(not transpose_weight)]
+    across = _mapped_axes(vocab_axis_name)
+    weights, class_weights = loss_weights(OP, weights, class_weights, tokens, classes)
+    labels = token_labels(OP, labels, tokens, classes * lax.axis_size(across), ignore_index)
+    dtype = at_least_float32(x, weight, bias, weights, class_weights)
+    share = token_shares(labels, weights, class_weights, reduction, dtype, across)
+    if chunk_size is not None:
+        chunk_size = as_integer(OP, "chunk_size", chunk_size, minimum=1)
+    options |= {
+        "transpose_weight": bool(transpose_weight),
+        "precision": as_precision(OP, precision),
+        "chunk_size": chunk_size,
+        "implementation": implementation,
+    }
+    arrays = x, weight, bias, labels[..., None], share[..., None], class_weights
+    if mesh_of(arrays).explicit_axes:
+        return _on_explicit_axes(arrays, across, options)
+    return _on_this_device(*arrays, across=across, **options)
+
+
+def _mapped_axes(vocab_axis_name: Hashable | None) -> MeshAxes:
+    across = axis_names(vocab_axis_name)
+    try:
+        lax.axis_size(across)
+    except NameError:
+        raise ValueError(
+            f"{OP}: `vocab_axis_name` must name an axis of an enclosing shard_map, got "
+            f"{vocab_axis_name!r}. Outside shard_map leave it out: the weight's sharding decides"
+        ) from None
+    return across
+
+
+def _on_this_device(
+    x: Array,
+    weight: Array,
+    *others: Array | None,
+    across: MeshAxes,
+    chunk_size: int | None,
+    implementation: Implementation,
+    **options: Any,
+) -> Array:
+    classes = weight.shape[int(not options["transpose_weight"])]
+    chosen = choose(OP, implementation, x, LAST)
+    part = LINEAR_CROSS_ENTROPY_LOSS._apply(
+        x,
+        weight,
+        *others,
+        across=across,
+        chunk_size=chunk_size or default_chunk_size(classes),
+        implementation=chosen,
+        **options,
+    )
+    return lax.psum(part, across)
+
+
+def _on_explicit_axes(arrays: tuple[Any, ...], across: MeshAxes, options: dict[str, Any]) -> Array:
+    """Run on each shard, so that JAX sums the weight's gradient once, after all the chunks."""
+    x, weight = arrays[:2]
+    *tokens, features = spec_of(x)
+    per_token = options["reduction"] == "none"
+    out_spec = PartitionSpec(*tokens) if per_token else PartitionSpec()
+    if features is not None:  # partial logits must be summed, which the compiler arranges
+        whole = partial(_on_this_device, across=across, **options)
+        return with_auto_axes(whole, mesh_of(arrays), out_spec)(*arrays)
+
+    data_axes = axis_names(*tokens)
+    class_axes = axis_names(spec_of(weight)[int(not options["transpose_weight"])])
+    class_axes = tuple(name for name in class_axes if name not in data_axes)
+
+    def on_shard(*parts: Array) -> Array:
+        loss = _on_this_device(*parts, across=across + class_axes, **options)
+        return loss if per_token else lax.psum(loss, data_axes)
+
+    by_token, by_class = PartitionSpec(*tokens, None), PartitionSpec(class_axes or None)
+    of_weight = by_class if options["transpose_weight"] else PartitionSpec(None, *by_class)
+    specs = by_token, of_weight, by_class, by_token, by_token, by_class
+    return per_shard(on_shard, arrays, specs, out_spec)

@@ -1,0 +1,322 @@
+"""Layer and RMS normalization."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._backends.choice import Implementation, choose
+from jaxrules._backends.row_rule import RowRule
+from jaxrules._dtypes import like_first, promoted_float
+from jaxrules._examples import BadCall, Example, normal
+from jaxrules._maths import LAST, Axes, batch_sum, inverse_rms, row_mean
+from jaxrules._registry import register
+from jaxrules._validation import Axis, as_array, as_axes, as_number, as_shaped
+
+NORM_CALLS = (
+    Example(x=normal(4, 6, 8), scale=normal(6), axis=1, epsilon=0.1),
+    Example(x=normal(4, 6, 8), scale=normal(4, 8), axis=(0, 2)),
+    Example(x=normal(8)),
+    BadCall(ValueError, "scale", x=normal(4, 8), scale=normal(4, 1)),
+    BadCall(ValueError, "scale", x=normal(4, 8), scale=normal(8), axis=0),
+    BadCall(ValueError, "axis", x=normal()),
+    BadCall(ValueError, "epsilon", x=normal(4), epsilon=-1e-6),
+    BadCall(ValueError, "implementation", x=normal(4), implementation="cuda"),
+)
+
+
+def norm_parameter(op: str, name: str, value: Any, x: Array, axis: Axes, neutral: float) -> Any:
+    """A scale or bias, shaped to broadcast along `x`."""
+    if value is None:
+        return neutral
+    value = as_array(op, name, value)
+    if value.ndim == 0:
+        return value
+    sizes = tuple(x.shape[each] for each in axis)
+    value = as_shaped(op, name, value, sizes, f"the normalized axes of `x` {x.shape}")
+    between = [each for each in range(axis[0], 0) if each not in axis]
+    return jnp.expand_dims(value, between) if between else value
+
+
+def _options(op: str, x: Array, axis: Axis, epsilon: float, implementation: Any) -> dict[str, Any]:
+    axes = as_axes(op, axis, x.shape)
+    return {
+        "axis": axes,
+        "epsilon": as_number(op, "epsilon", epsilon, minimum=0),
+        "implementation": choose(op, implementation, x, axes),
+    }
+
+
+def _offset_scale(op: str, scale: Any, scale_offset: float, x: Array, axis: Axes) -> dict[str, Any]:
+    offset = as_number(op, "scale_offset", scale_offset)
+    return {
+        "scale": norm_parameter(op, "scale", scale, x, axis, 1.0),
+        "scale_offset": 0.0 if scale is None else offset,
+    }
+
+
+def _along(parameter: Array, x: Array, axis: Any) -> Array:
+    """For the references: a parameter with ones at the axes that are not normalized."""
+    axes = [each % x.ndim for each in (axis if isinstance(axis, tuple) else (axis,))]
+    return parameter.reshape([size if i in axes else 1 for i, size in enumerate(x.shape)])
+
+
+def layer_norm_forward(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, axis: Axes
+) -> tuple[Array, dict]:
+    mean = row_mean(x, axis)
+    rstd = inverse_rms(x - mean, epsilon, axis)
+    y = (x - mean) * rstd * scale + bias
+    return y, {"mean": mean, "rstd": rstd}
+
+
+def layer_norm_backward(
+    dy: Array, x: Array, scale: Array, mean: Array, rstd: Array, *, axis: Axes
+) -> tuple[Array, Array, Array]:
+    x_hat = (x - mean) * rstd
+    h = dy * scale
+    dx = rstd * (h - row_mean(h, axis) - x_hat * row_mean(h * x_hat, axis))
+    dscale = batch_sum(dy * x_hat, axis)
+    dbias = batch_sum(dy, axis)
+    return dx, dscale, dbias
+
+
+def layer_norm_reference(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    axis: Any = -1,
+) -> Array:
+    y = (x - x.mean(axis, keepdims=True)) / jnp.sqrt(x.var(axis, keepdims=True) + epsilon)
+    y = y if scale is None else y * _along(scale, x, axis)
+    return y if bias is None else y + _along(bias, x, axis)
+
+
+LAYER_NORM = RowRule(
+    layer_norm_forward,
+    layer_norm_backward,
+    reference=layer_norm_reference,
+    parameters=("scale", "bias"),
+    output_dtype=like_first,
+    notes="The variance comes from centred values: mean(x²) - mean(x)² cancels at a large offset.",
+)
+
+
+@register(
+    LAYER_NORM,
+    Example(x=normal(4, 6, 8), scale=normal(8), bias=normal(8)),
+    *NORM_CALLS,
+    BadCall(ValueError, "bias", x=normal(4, 8), bias=normal(4)),
+)
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    axis: Axis = -1,
+    implementation: Implementation = None,
+) -> Array:
+    """`x̂·scale + bias`, where `x̂ = (x − mean) / √(variance + ε)` along `axis`.
+
+    Backward, with `h = dy·scale`: `dx = (h − mean h − x̂·mean(h·x̂)) / √(variance + ε)`,
+    `dscale = Σ dy·x̂` and `dbias = Σ dy`.
+
+    Args:
+        x: An array with at least one axis.
+        scale: Shaped like the normalized axes, a scalar, or None.
+        bias: Likewise.
+        epsilon: Added to the variance. A Python number.
+        axis: The axis or axes to normalize over.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        An array of `x`'s shape and dtype.
+
+    Example:
+        >>> print(f"{jaxrules.layer_norm(1e4 + jnp.arange(4.0))[3]:.5f}")
+        1.34164
+    """
+    op = "layer_norm"
+    x = as_array(op, "x", x)
+    options = _options(op, x, axis, epsilon, implementation)
+    scale = norm_parameter(op, "scale", scale, x, options["axis"], 1.0)
+    bias = norm_parameter(op, "bias", bias, x, options["axis"], 0.0)
+    return LAYER_NORM._apply(x, scale, bias, **options)
+
+
+def rms_norm_forward(
+    x: Array, scale: Array, *, epsilon: float, axis: Axes, scale_offset: float
+) -> tuple[Array, dict]:
+    rstd = inverse_rms(x, epsilon, axis)
+    y = x * rstd * (scale + scale_offset)
+    return y, {"rstd": rstd}
+
+
+def rms_norm_backward(
+    dy: Array, x: Array, scale: Array, rstd: Array, *, axis: Axes, scale_offset: float
+) -> tuple[Array, Array]:
+    x_hat = x * rstd
+    h = dy * (scale + scale_offset)
+    dx = rstd * (h - x_hat * row_mean(h * x_hat, axis))
+    dscale = batch_sum(dy * x_hat, axis)
+    return dx, dscale
+
+
+def rms_norm_reference(
+    x: Array,
+    scale: Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    axis: Any = -1,
+    scale_offset: float = 0.0,
+) -> Array:
+    y = x / jnp.sqrt(jnp.mean(x**2, axis, keepdims=True) + epsilon)
+    return y if scale is None else y * (_along(scale, x, axis) + scale_offset)
+
+
+RMS_NORM = RowRule(
+    rms_norm_forward,
+    rms_norm_backward,
+    reference=rms_norm_reference,
+    parameters=("scale",),
+    output_dtype=like_first,
+    notes="The offset is added to the scale in float32, before anything is rounded.",
+)
+
+
+@register(
+    RMS_NORM,
+    Example(x=normal(4, 6, 8), scale=normal(8)),
+    Example(x=normal(4, 8), scale=normal(8), scale_offset=1.0),
+    *NORM_CALLS,
+)
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    axis: Axis = -1,
+    scale_offset: float = 0.0,
+    implementation: Implementation = None,
+) -> Array:
+    """`x / rms · (scale + scale_offset)`, where `rms = √(mean(x²) + ε)` along `axis`.
+
+    Backward, with `h = dy·(scale + scale_offset)`: `dx = (h − x·mean(h·x) / rms²) / rms` and
+    `dscale = Σ dy·x / rms`.
+
+    Args:
+        x: An array with at least one axis.
+        scale: Shaped like the normalized axes, a scalar, or None for no scaling.
+        epsilon: Added to the mean square. A Python number.
+        axis: The axis or axes to normalize over.
+        scale_offset: Added to `scale`, if there is one. Gemma uses 1.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        An array of `x`'s shape and dtype.
+
+    Example:
+        >>> print(jaxrules.rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0))
+        [ 1. -1.]
+    """
+    op = "rms_norm"
+    x = as_array(op, "x", x)
+    options = _options(op, x, axis, epsilon, implementation)
+    return RMS_NORM._apply(
+        x, **_offset_scale(op, scale, scale_offset, x, options["axis"]), **options
+    )
+
+
+def add_rms_norm_forward(
+    x: Array, residual: Array, scale: Array, *, epsilon: float, axis: Axes, scale_offset: float
+) -> tuple[tuple[Array, Array], dict]:
+    total = x + residual
+    rstd = inverse_rms(total, epsilon, axis)
+    normed = total * rstd * (scale + scale_offset)
+    return (normed, total), {"total": total, "rstd": rstd}
+
+
+def add_rms_norm_backward(
+    dy: tuple[Array, Array],
+    total: Array,
+    scale: Array,
+    rstd: Array,
+    *,
+    axis: Axes,
+    scale_offset: float,
+) -> tuple[Array, Array, Array]:
+    dnormed, dtotal = dy
+    through_norm, dscale = rms_norm_backward(
+        dnormed, total, scale, rstd, axis=axis, scale_offset=scale_offset
+    )
+    dx = through_norm + dtotal
+    dresidual = dx
+    return dx, dresidual, dscale
+
+
+def add_rms_norm_reference(
+    x: Array, residual: Array, scale: Array | None = None, **options: Any
+) -> tuple[Array, Array]:
+    return rms_norm_reference(x + residual, scale, **options), x + residual
+
+
+ADD_RMS_NORM = RowRule(
+    add_rms_norm_forward,
+    add_rms_norm_backward,
+    reference=add_rms_norm_reference,
+    parameters=("scale",),
+    output_dtype=lambda x, residual, scale: (promoted_float(x), promoted_float(x, residual)),
+    notes="It saves the sum, which it returns anyway, and neither of its terms.",
+)
+
+
+@register(
+    ADD_RMS_NORM,
+    Example(x=normal(4, 6, 8), residual=normal(4, 6, 8), scale=normal(8)),
+    Example(x=normal(4, 8), residual=normal(4, 8), scale=normal(8), epsilon=0.1, scale_offset=1.0),
+    Example(x=normal(8), residual=normal(8)),
+    BadCall(ValueError, "residual", x=normal(4, 8), residual=normal(8)),
+    BadCall(ValueError, "scale", x=normal(4, 8), residual=normal(4, 8), scale=normal(4)),
+)
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    scale_offset: float = 0.0,
+    implementation: Implementation = None,
+) -> tuple[Array, Array]:
+    """Add a block's output to the residual stream, and normalize the sum for the next block.
+
+    Backward: `rms_norm`'s, plus the sum's own cotangent, for both `x` and `residual`.
+
+    Args:
+        x: `[..., features]`.
+        residual: The same shape. It may be float32 while `x` is in half precision.
+        scale: `[features]`, a scalar, or None for no scaling.
+        epsilon: Added to the mean square. A Python number.
+        scale_offset: Added to `scale`, if there is one.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        `rms_norm(x + residual, scale)` in `x`'s dtype, and `x + residual`.
+
+    Example:
+        >>> normed, total = jaxrules.add_rms_norm(jnp.ones(2), jnp.ones(2), epsilon=0.0)
+        >>> print(normed, total)
+        [1. 1.] [2. 2.]
+    """
+    op = "add_rms_norm"
+    x = as_array(op, "x", x)
+    if x.ndim == 0:
+        raise ValueError(f"{op}: `x` must be [..., features], got a scalar")
+    residual = as_shaped(op, "residual", residual, x.shape, "that of `x`")
+    options = _options(op, x, LAST, epsilon, implementation)
+    return ADD_RMS_NORM._apply(
+        x, residual, **_offset_scale(op, scale, scale_offset, x, LAST), **options
+    )

@@ -1,0 +1,273 @@
+"""Dot, matrix and affine products."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxrules._dtypes import widen
+from jaxrules._examples import BadCall, Example, normal
+from jaxrules._maths import batch_sum
+from jaxrules._products import (
+    OutSharding,
+    outer_sum,
+    plus,
+    product,
+    times_transpose,
+    times_weight,
+    times_weight_transpose,
+    transpose_times,
+)
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import as_array, as_flag, as_precision, as_shaped, describe
+
+
+def _promoted(*arrays: Array | None) -> Any:
+    return jnp.result_type(*(x for x in arrays if x is not None))
+
+
+def _product_options(op: str, precision: PrecisionLike, out_sharding: Any) -> dict[str, Any]:
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        raise TypeError(
+            f"{op}: `out_sharding` must be a PartitionSpec, a NamedSharding or None, "
+            f"got {describe(out_sharding)}"
+        )
+    return {"precision": as_precision(op, precision), "out_sharding": out_sharding}
+
+
+def dot_forward(a: Array, b: Array) -> Array:
+    y = jnp.sum(a * b, dtype=jnp.result_type(a, b))
+    return y
+
+
+def dot_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    da = dy * b
+    db = dy * a
+    return da, db
+
+
+DOT = Rule(dot_forward, dot_backward, reference=lambda a, b: jnp.dot(a, b), output_dtype=_promoted)
+
+
+@register(
+    DOT,
+    Example(a=normal(8), b=normal(8)),
+    BadCall(ValueError, "a", a=normal(4, 4), b=normal(4)),
+    BadCall(ValueError, "b", a=normal(4), b=normal(1)),
+)
+def dot(a: ArrayLike, b: ArrayLike) -> Array:
+    """The inner product of two vectors.
+
+    Backward: `da = dy·b` and `db = dy·a`.
+
+    Args:
+        a: A vector.
+        b: A vector of the same length.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> print(jax.grad(jaxrules.dot)(jnp.zeros(2), jnp.array([3.0, 4.0])))
+        [3. 4.]
+    """
+    a = as_array("dot", "a", a)
+    if a.ndim != 1:
+        raise ValueError(f"dot: `a` must be a vector, got shape {a.shape}; for matrices use matmul")
+    return DOT._apply(a, as_shaped("dot", "b", b, a.shape, "that of `a`"))
+
+
+def matmul_forward(
+    a: Array, b: Array, *, precision: PrecisionLike, out_sharding: OutSharding
+) -> Array:
+    y = product(a, b, precision, out_sharding)
+    return y
+
+
+def matmul_backward(
+    dy: Array, a: Array, b: Array, *, precision: PrecisionLike
+) -> tuple[Array, Array]:
+    da = times_transpose(dy, b, a, precision)
+    db = transpose_times(a, dy, b, precision)
+    return da, db
+
+
+MATMUL = Rule(
+    matmul_forward,
+    matmul_backward,
+    reference=lambda a, b, **options: jnp.matmul(a, b, **options),
+    output_dtype=_promoted,
+    widen=False,
+    notes="""Where an operand is a vector, the other's gradient is an outer product.
+    Broadcast batch axes are summed inside the product.""",
+)
+
+
+def matmul_operands(op: str, a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
+    a, b = as_array(op, "a", a), as_array(op, "b", b)
+    shapes = f"got `a` {a.shape} and `b` {b.shape}"
+    if a.ndim == 0 or b.ndim == 0:
+        raise ValueError(
+            f"{op}: both operands need at least one axis, {shapes}; for scalars use mul"
+        )
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"{op}: `a` must have as many columns as `b` has rows, {shapes}")
+    try:
+        jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{op}: the batch axes must broadcast together, {shapes}") from None
+    return a, b
+
+
+@register(
+    MATMUL,
+    Example(a=normal(4, 6, 8), b=normal(8, 10)),
+    Example(a=normal(2, 1, 6, 8), b=normal(4, 8, 10), precision="highest"),
+    Example(a=normal(8), b=normal(4, 8, 10)),
+    Example(a=normal(4, 6, 8), b=normal(8)),
+    Example(a=normal(8), b=normal(8)),
+    BadCall(ValueError, "b", a=normal(4, 6), b=normal(4, 6)),
+    BadCall(ValueError, "b", a=normal(4, 6), b=normal(1, 6)),
+    BadCall(ValueError, "a", a=normal(), b=normal(4)),
+    BadCall(ValueError, "b", a=normal(2, 4, 4), b=normal(6, 4, 4)),
+    BadCall(ValueError, "precision", a=normal(4), b=normal(4), precision="best"),
+    BadCall(TypeError, "out_sharding", a=normal(4), b=normal(4), out_sharding="data"),
+)
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    precision: PrecisionLike = None,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """The matrix product, for every pair of ranks that `jnp.matmul` takes.
+
+    Backward: `da = dy·bᵀ` and `db = aᵀ·dy`.
+
+    Args:
+        a: `[..., rows, inner]`, or a vector.
+        b: `[..., inner, columns]`, or a vector. The batch axes broadcast.
+        precision: As in `jnp.matmul`. It applies to both passes.
+        out_sharding: The result's sharding under Explicit mesh axes. Needed when `inner` is
+            sharded.
+
+    Returns:
+        `[..., rows, columns]`, without the axis that a vector lacks.
+
+    Example:
+        >>> print(jax.grad(lambda a: jaxrules.matmul(a, jnp.arange(3.0)).sum())(jnp.eye(3))[0])
+        [0. 1. 2.]
+    """
+    options = _product_options("matmul", precision, out_sharding)
+    return MATMUL._apply(*matmul_operands("matmul", a, b), **options)
+
+
+def linear_forward(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    transpose_weight: bool,
+    precision: PrecisionLike,
+    out_sharding: OutSharding,
+) -> Array:
+    y = plus(times_weight(x, weight, transpose_weight, precision, out_sharding), bias)
+    return y
+
+
+def linear_backward(
+    dy: Array, x: Array, weight: Array, *, transpose_weight: bool, precision: PrecisionLike
+) -> tuple[Array, Array, Array]:
+    dx = times_weight_transpose(dy, weight, transpose_weight, precision)
+    dweight = outer_sum(x, dy, transpose_weight, precision)
+    dbias = batch_sum(widen(dy))
+    return dx, dweight, dbias
+
+
+def linear_reference(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    transpose_weight: bool = False,
+    **options: Any,
+) -> Array:
+    y = jnp.matmul(x, weight.T if transpose_weight else weight, **options)
+    return y if bias is None else y + bias
+
+
+LINEAR = Rule(
+    linear_forward,
+    linear_backward,
+    reference=linear_reference,
+    output_dtype=_promoted,
+    widen=False,
+    notes="The bias is added before the one rounding. dweight has the weight's own layout.",
+)
+
+
+def linear_operands(
+    op: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, transposed: bool
+) -> tuple[Array, Array, Array | None]:
+    x, weight = as_array(op, "x", x), as_array(op, "weight", weight)
+    layout = "[out, in]" if as_flag(op, "transpose_weight", transposed) else "[in, out]"
+    if x.ndim == 0:
+        raise ValueError(f"{op}: `x` must be [..., in], got a scalar")
+    if weight.ndim != 2 or weight.shape[int(transposed)] != x.shape[-1]:
+        flipped = weight.ndim == 2 and x.shape[-1] in weight.shape
+        raise ValueError(
+            f"{op}: `weight` must be {layout} with in = {x.shape[-1]}, the last axis of `x` "
+            f"{x.shape}, got {weight.shape}"
+            + (f"; did you mean transpose_weight={not transposed}?" if flipped else "")
+        )
+    if bias is not None:
+        bias = as_shaped(op, "bias", bias, (weight.shape[int(not transposed)],), "one per output")
+    return x, weight, bias
+
+
+@register(
+    LINEAR,
+    Example(x=normal(4, 6, 8), weight=normal(8, 10), bias=normal(10)),
+    Example(x=normal(4, 8), weight=normal(10, 8), transpose_weight=True),
+    Example(x=normal(8), weight=normal(8, 10), bias=normal(10), precision="highest"),
+    BadCall(ValueError, "weight", x=normal(4, 8), weight=normal(10, 8)),
+    BadCall(ValueError, "weight", x=normal(4, 8), weight=normal(8)),
+    BadCall(ValueError, "bias", x=normal(4, 8), weight=normal(8, 10), bias=normal(1)),
+    BadCall(ValueError, "x", x=normal(), weight=normal(1, 10)),
+)
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    transpose_weight: bool = False,
+    precision: PrecisionLike = None,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """A dense layer, `x·W + bias`.
+
+    Backward: `dx = dy·Wᵀ`, `dW = xᵀ·dy` and `dbias = Σ dy`.
+
+    Args:
+        x: `[..., in]`.
+        weight: `[in, out]`, as in Flax.
+        bias: `[out]`, or None.
+        transpose_weight: The weight is `[out, in]`, as in PyTorch and in a tied embedding.
+        precision: As in `jnp.matmul`. It applies to both passes.
+        out_sharding: The result's sharding under Explicit mesh axes. Needed when `in` is
+            sharded, as in a row-parallel layer.
+
+    Returns:
+        `[..., out]`.
+
+    Example:
+        >>> print(jaxrules.linear(jnp.ones(3), jnp.ones((3, 2)), jnp.array([0.0, 1.0])))
+        [3. 4.]
+    """
+    operands = linear_operands("linear", x, weight, bias, transpose_weight)
+    options = _product_options("linear", precision, out_sharding)
+    return LINEAR._apply(*operands, transpose_weight=bool(transpose_weight), **options)

@@ -1,0 +1,203 @@
+"""Reductions along axes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._examples import BadCall, Example, normal
+from jaxrules._maths import Axes, count, row_sum
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import Axis, as_array, as_axes, as_flag
+
+Shape = tuple[int, ...]
+
+REDUCTION_CALLS = (
+    Example(x=normal(4, 6, 8), axis=-1),
+    Example(x=normal(4, 6, 8), axis=(0, 2), keepdims=True),
+    Example(x=normal(4, 6)),
+    Example(x=normal()),
+    BadCall(ValueError, "axis", x=normal(4, 6), axis=2),
+    BadCall(ValueError, "axis", x=normal(4, 6), axis=(1, -1)),
+    BadCall(TypeError, "axis", x=normal(4, 6), axis=1.0),
+)
+
+
+def spread(reduced: Array, x_shape: Shape, axis: Axes, keepdims: bool) -> Array:
+    """Repeat each entry of a reduction's result over the entries that it came from."""
+    return jnp.broadcast_to(reduced if keepdims else jnp.expand_dims(reduced, axis), x_shape)
+
+
+def reduction_options(op: str, x: Array, axis: Axis, keepdims: bool) -> dict[str, Any]:
+    return {"axis": as_axes(op, axis, x.shape), "keepdims": as_flag(op, "keepdims", keepdims)}
+
+
+def _reduce(rule: Rule, x: ArrayLike, axis: Axis, keepdims: bool) -> Array:
+    x = as_array(rule.name, "x", x)
+    options = reduction_options(rule.name, x, axis, keepdims)
+    if rule in (MAX, MIN) and count(x.shape, options["axis"]) == 0:
+        raise ValueError(
+            f"{rule.name}: `x` must not be empty along the reduced axes, got shape {x.shape} "
+            f"with axis={axis}"
+        )
+    return rule._apply(x, **options)
+
+
+def sum_forward(x: Array, *, axis: Axes, keepdims: bool) -> Array:
+    y = jnp.sum(x, axis, keepdims=keepdims)
+    return y
+
+
+def sum_backward(dy: Array, x_shape: Shape, *, axis: Axes, keepdims: bool) -> Array:
+    dx = spread(dy, x_shape, axis, keepdims)
+    return dx
+
+
+SUM = Rule(
+    sum_forward,
+    sum_backward,
+    reference=lambda x, axis=None, keepdims=False: jnp.sum(x, axis, keepdims=keepdims),
+    output_dtype=jnp.result_type,
+)
+
+
+@register(SUM, *REDUCTION_CALLS)
+def sum(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The sum along `axis`. It saves no array.
+
+    Backward: every entry gets its sum's `dy`.
+
+    Args:
+        x: An array of any shape.
+        axis: One axis, several, or None for all.
+        keepdims: Keep the reduced axes, with size 1.
+
+    Returns:
+        The sums.
+
+    Example:
+        >>> print(jax.grad(jaxrules.sum)(jnp.zeros(2)))
+        [1. 1.]
+    """
+    return _reduce(SUM, x, axis, keepdims)
+
+
+def mean_forward(x: Array, *, axis: Axes, keepdims: bool) -> Array:
+    y = jnp.mean(x, axis, keepdims=keepdims)
+    return y
+
+
+def mean_backward(dy: Array, x_shape: Shape, *, axis: Axes, keepdims: bool) -> Array:
+    dx = spread(dy / count(x_shape, axis), x_shape, axis, keepdims)
+    return dx
+
+
+MEAN = Rule(
+    mean_forward,
+    mean_backward,
+    reference=lambda x, axis=None, keepdims=False: jnp.mean(x, axis, keepdims=keepdims),
+    notes="The mean of no entries is NaN, as in NumPy. A loss's mean of no entries is 0.",
+)
+
+
+@register(MEAN, *REDUCTION_CALLS)
+def mean(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The mean along `axis`. It saves no array.
+
+    Backward: each of a mean's `n` entries gets `dy / n`.
+
+    Args:
+        x: An array of any shape.
+        axis: One axis, several, or None for all.
+        keepdims: Keep the reduced axes, with size 1.
+
+    Returns:
+        The means.
+
+    Example:
+        >>> print(jax.grad(jaxrules.mean)(jnp.zeros(2)))
+        [0.5 0.5]
+    """
+    return _reduce(MEAN, x, axis, keepdims)
+
+
+def indicator(condition: Array, like: Array) -> Array:
+    return condition.astype(like.dtype)
+
+
+def extremum_backward(dy: Array, x: Array, y: Array, *, axis: Axes, keepdims: bool) -> Array:
+    winners = indicator(x == spread(y, x.shape, axis, keepdims), x)
+    dx = spread(dy, x.shape, axis, keepdims) * winners / row_sum(winners, axis)
+    return dx
+
+
+def max_forward(x: Array, *, axis: Axes, keepdims: bool) -> Array:
+    y = jnp.max(x, axis, keepdims=keepdims)
+    return y
+
+
+MAX = Rule(
+    max_forward,
+    extremum_backward,
+    reference=lambda x, axis=None, keepdims=False: jnp.max(x, axis, keepdims=keepdims),
+    output_dtype=jnp.result_type,
+    notes="Ties share the gradient equally.",
+)
+
+
+@register(MAX, *REDUCTION_CALLS, BadCall(ValueError, "x", x=normal(4, 0), axis=1))
+def max(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The maximum along `axis`.
+
+    Backward: `dx = dy·[x = y] / count`, so ties share equally.
+
+    Args:
+        x: An array that is not empty along `axis`.
+        axis: One axis, several, or None for all.
+        keepdims: Keep the reduced axes, with size 1.
+
+    Returns:
+        The maxima.
+
+    Example:
+        >>> print(jax.grad(jaxrules.max)(jnp.array([1.0, 3.0, 3.0])))
+        [0.  0.5 0.5]
+    """
+    return _reduce(MAX, x, axis, keepdims)
+
+
+def min_forward(x: Array, *, axis: Axes, keepdims: bool) -> Array:
+    y = jnp.min(x, axis, keepdims=keepdims)
+    return y
+
+
+MIN = Rule(
+    min_forward,
+    extremum_backward,
+    reference=lambda x, axis=None, keepdims=False: jnp.min(x, axis, keepdims=keepdims),
+    output_dtype=jnp.result_type,
+    notes="Ties share the gradient equally.",
+)
+
+
+@register(MIN, *REDUCTION_CALLS, BadCall(ValueError, "x", x=normal(0)))
+def min(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The minimum along `axis`.
+
+    Backward: `dx = dy·[x = y] / count`, so ties share equally.
+
+    Args:
+        x: An array that is not empty along `axis`.
+        axis: One axis, several, or None for all.
+        keepdims: Keep the reduced axes, with size 1.
+
+    Returns:
+        The minima.
+
+    Example:
+        >>> print(jax.grad(jaxrules.min)(jnp.array([1.0, 3.0, 3.0])))
+        [1. 0. 0.]
+    """
+    return _reduce(MIN, x, axis, keepdims)

@@ -1,0 +1,182 @@
+"""Rotary position embeddings."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxrules._dtypes import like_first
+from jaxrules._examples import BadCall, Example, integers, normal, uniform
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._validation import as_array, as_flag, as_number, as_shaped, broadcastable_to
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """A float32 as two terms of at most 12 significant bits, whose products are exact."""
+    high = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=11)
+    return high, x - high
+
+
+def turn(
+    positions: Array, frequencies: Array, correction: Array, like: Array
+) -> tuple[Array, Array]:
+    """The cosine and sine of `position · (frequency + correction)`, to broadcast over heads.
+
+    A float32 angle of a million radians is only good to 0.03. So it is kept as the rounded product
+    plus that product's exact error, and the two turns are composed.
+    """
+    positions = positions[..., None, None]
+    p, f = positions.astype(like.dtype), frequencies.astype(like.dtype)
+    if like.dtype == jnp.float64:
+        angle = p * (f + correction)
+        return jnp.cos(angle), jnp.sin(angle)
+    (p_high, p_low), (f_high, f_low) = _halves(p), _halves(f)
+    # Rounding explicitly keeps the compiler from fusing this product into the subtraction.
+    angle = lax.reduce_precision(p * f, exponent_bits=8, mantissa_bits=22)
+    error = (p_high * f_high - angle) + p_high * f_low + p_low * f_high + p_low * f_low
+    error += p * correction.astype(p.dtype)
+    if jnp.issubdtype(positions.dtype, jnp.integer):  # float32 skips integers above 2²⁴
+        error += (positions - p.astype(positions.dtype)).astype(jnp.int32).astype(p.dtype) * f
+    cos = jnp.cos(angle) * jnp.cos(error) - jnp.sin(angle) * jnp.sin(error)
+    sin = jnp.sin(angle) * jnp.cos(error) + jnp.cos(angle) * jnp.sin(error)
+    return cos, sin
+
+
+def unpair(x: Array, interleaved: bool) -> tuple[Array, Array]:
+    """The first and the second member of every pair of features."""
+    half = x.shape[-1] // 2
+    if not interleaved:
+        return x[..., :half], x[..., half:]
+    pairs = x.reshape(*x.shape[:-1], half, 2)
+    return pairs[..., 0], pairs[..., 1]
+
+
+def pair(first: Array, second: Array, interleaved: bool) -> Array:
+    if not interleaved:
+        return jnp.concatenate([first, second], -1)
+    return jnp.stack([first, second], -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
+
+
+def rope_forward(
+    x: Array, positions: Array, inverse_frequencies: Array, correction: Array, *, interleaved: bool
+) -> Array:
+    cos, sin = turn(positions, inverse_frequencies, correction, x)
+    a, b = unpair(x, interleaved)
+    y = pair(a * cos - b * sin, a * sin + b * cos, interleaved)
+    return y
+
+
+def rope_backward(
+    dy: Array, positions: Array, inverse_frequencies: Array, correction: Array, *, interleaved: bool
+) -> Array:
+    cos, sin = turn(positions, inverse_frequencies, correction, dy)
+    u, v = unpair(dy, interleaved)
+    dx = pair(u * cos + v * sin, v * cos - u * sin, interleaved)
+    return dx
+
+
+def rope_reference(
+    x: Array,
+    positions: Array,
+    *,
+    theta: float = 10000.0,
+    interleaved: bool = False,
+    inverse_frequencies: Array | None = None,
+) -> Array:
+    dim = x.shape[-1]
+    if inverse_frequencies is None:
+        inverse_frequencies = theta ** (-jnp.arange(0, dim, 2, dtype=x.dtype) / dim)
+    angles = positions[..., None, None] * inverse_frequencies
+    if interleaved:
+        angles = jnp.repeat(angles, 2, -1)
+        turned = jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+    else:
+        angles = jnp.concatenate([angles, angles], -1)
+        turned = jnp.concatenate([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
+    return x * jnp.cos(angles) + turned * jnp.sin(angles)
+
+
+ROPE = Rule(
+    rope_forward,
+    rope_backward,
+    reference=rope_reference,
+    constants=("positions", "inverse_frequencies", "correction"),
+    output_dtype=like_first,
+    notes="""A rotation's transpose is the rotation back, so no activation is saved. Positions and
+    frequencies would need x for a gradient; asking for one raises.""",
+)
+
+
+def _frequencies(given: Any, theta: float, dim: int) -> tuple[Any, Any]:
+    """The frequencies, and what float32 drops from those that are known in float64."""
+    if given is None:
+        given = theta ** (-np.arange(0, dim, 2) / dim)
+    array = as_shaped("rope", "inverse_frequencies", given, (dim // 2,), "one per pair of features")
+    if isinstance(given, np.ndarray) and given.dtype == np.float64:
+        return given.astype(np.float32), given - given.astype(np.float32)
+    if array.dtype == jnp.float64:
+        rounded = lax.reduce_precision(array, exponent_bits=8, mantissa_bits=23)
+        return rounded, lax.stop_gradient(array - rounded)
+    return array, 0.0
+
+
+@register(
+    ROPE,
+    Example(x=normal(4, 6, 2, 8), positions=integers(0, 100, 4, 6)),
+    Example(x=normal(4, 6, 2, 8), positions=integers(0, 100, 6), theta=100.0, interleaved=True),
+    Example(x=normal(6, 2, 8), positions=uniform(0, 9, 6), inverse_frequencies=uniform(0, 1, 4)),
+    BadCall(ValueError, "x", x=normal(6, 2, 7), positions=integers(0, 9, 6)),
+    BadCall(ValueError, "x", x=normal(6, 8), positions=integers(0, 9, 6)),
+    BadCall(ValueError, "positions", x=normal(6, 2, 8), positions=integers(0, 9, 2)),
+    BadCall(ValueError, "positions", x=normal(6, 2, 8), positions=integers(0, 9, 1)),
+    BadCall(ValueError, "theta", x=normal(6, 2, 8), positions=integers(0, 9, 6), theta=0),
+)
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike,
+    *,
+    theta: float = 10000.0,
+    interleaved: bool = False,
+    inverse_frequencies: ArrayLike | None = None,
+) -> Array:
+    """Rotate each pair of features by `position · frequency`. It saves no activation.
+
+    Backward: rotate `dy` back by the same angles. The angles are carried with twice float32's
+    digits, so the result is as accurate at position 1,000,000 as at 1.
+
+    Args:
+        x: Queries or keys, `[..., length, heads, dim]`, with `dim` even.
+        positions: `[..., length]`; the leading axes broadcast. It has no gradient.
+        theta: Pair `i` has the frequency `theta ** (−2i / dim)`.
+        interleaved: Pair neighbouring features, as GPT-J does. By default feature `i` pairs with
+            `i + dim / 2`, as in Llama on the Hugging Face hub.
+        inverse_frequencies: `[dim / 2]`, in place of `theta`'s, for scaled variants. It has no
+            gradient. A NumPy float64 array keeps its digits.
+
+    Returns:
+        An array of `x`'s shape and dtype.
+
+    Example:
+        >>> y = jaxrules.rope(jnp.array([[[1.0, 0.0]]]), jnp.array([1_000_000]))
+        >>> print(f"{y[0, 0, 0]:.5f} {y[0, 0, 1]:.5f}")
+        0.93675 -0.34999
+    """
+    x = as_array("rope", "x", x)
+    if x.ndim < 3 or x.shape[-1] % 2:
+        raise ValueError(
+            f"rope: `x` must be [..., length, heads, dim] with dim even, got {x.shape}"
+        )
+    positions = as_array("rope", "positions", positions)
+    if positions.shape[-1:] != x.shape[-3:-2] and (positions.ndim, x.shape[-3]) != (0, 1):
+        raise ValueError(
+            f"rope: `positions` must be [..., length] with length = {x.shape[-3]}, from `x` "
+            f"{x.shape}, got {positions.shape}"
+        )
+    positions = broadcastable_to("rope", "positions", positions, x.shape[:-2])
+    theta = as_number("rope", "theta", theta, positive=True)
+    frequencies = _frequencies(inverse_frequencies, theta, x.shape[-1])
+    interleaved = as_flag("rope", "interleaved", interleaved)
+    return ROPE._apply(x, positions, *frequencies, interleaved=interleaved)

@@ -1,0 +1,255 @@
+"""Softmax and its logarithms."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrules._backends.choice import Implementation, choose
+from jaxrules._backends.row_rule import RowRule
+from jaxrules._examples import BadCall, Example, mask, normal
+from jaxrules._maths import Axes, row_sum
+from jaxrules._ops.reductions import reduction_options, spread
+from jaxrules._registry import register
+from jaxrules._rule import Rule
+from jaxrules._softmax_maths import (
+    log_probabilities,
+    log_sum_exp,
+    masked,
+    normalized,
+    probabilities,
+    row_peak,
+    softmax_minus,
+    softmax_statistics,
+    where_possible,
+)
+from jaxrules._validation import Axis, as_array, as_axes, as_mask
+
+ROW_CALLS = (
+    Example(x=normal(4, 6, 8), axis=-1),
+    Example(x=normal(4, 6, 8), axis=(0, 2)),
+    Example(x=normal(4, 6), axis=1, where=mask(4, 6)),
+    Example(x=normal(8)),
+    BadCall(ValueError, "axis", x=normal(4), axis=1),
+    BadCall(ValueError, "where", x=normal(4), where=mask(6, 4)),
+    BadCall(TypeError, "where", x=normal(4), where=normal(4)),
+    BadCall(ValueError, "implementation", x=normal(4), implementation="triton"),
+)
+
+
+def _over_rows(rule: Rule, x: ArrayLike, axis: Axis, where: Any, implementation: Any) -> Array:
+    op = rule.name
+    x = as_array(op, "x", x)
+    axis, where = as_axes(op, axis, x.shape), as_mask(op, "where", where, x.shape)
+    implementation = choose(op, implementation, x, axis, masked=where is not None)
+    return rule._apply(x, where, axis=axis, implementation=implementation)
+
+
+def softmax_forward(x: Array, where: Array | None, *, axis: Axes) -> Array:
+    z = masked(x, where)
+    e = jnp.exp(z - row_peak(z, axis))
+    y = normalized(e, row_sum(e, axis))
+    return y
+
+
+def softmax_backward(dy: Array, y: Array, *, axis: Axes) -> Array:
+    g = where_possible(dy * y, y)
+    h = g - y * row_sum(g, axis)
+    dx = h - y * row_sum(h, axis)
+    return dx
+
+
+def softmax_textbook(dy: Array, y: Array, *, axis: Axes) -> Array:
+    dx = y * (dy - row_sum(dy * y, axis))
+    return dx
+
+
+def softmax_reference(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
+    e = jnp.exp(x) if where is None else jnp.exp(x) * where
+    return e / e.sum(axis, keepdims=True)
+
+
+SOFTMAX = RowRule(
+    softmax_forward,
+    softmax_backward,
+    textbook=softmax_textbook,
+    reference=softmax_reference,
+    constants=("where",),
+    notes="""The second sum is 0 on paper. In floating point it restores the gradient of a class
+    whose probability has rounded to 1. A row with nothing left gives zeros, and an entry of
+    probability 0 gets gradient 0 whatever its cotangent.""",
+)
+
+
+@register(SOFTMAX, *ROW_CALLS)
+def softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """`eˣ / Σ eˣ` along `axis`. It saves only its output.
+
+    Backward: `dx = y·(dy − Σ dy·y)`, centred twice to keep a dominant class's gradient.
+
+    Args:
+        x: Logits. Entries of `-inf` are masked.
+        axis: One axis or several.
+        where: Booleans that broadcast to `x`; False masks an entry.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        Probabilities like `x`. A row with nothing left is all zeros.
+
+    Example:
+        >>> print(jaxrules.softmax(jnp.zeros(3), where=jnp.array([True, True, False])))
+        [0.5 0.5 0. ]
+    """
+    return _over_rows(SOFTMAX, x, axis, where, implementation)
+
+
+def log_softmax_forward(x: Array, where: Array | None, *, axis: Axes) -> tuple[Array, dict]:
+    z = masked(x, where)
+    peak, rest = softmax_statistics(z, axis)
+    y = log_probabilities(z, peak, rest)
+    return y, {"peak": peak, "rest": rest}
+
+
+def log_softmax_backward(
+    dy: Array, x: Array, where: Array | None, peak: Array, rest: Array, *, axis: Axes
+) -> Array:
+    z = masked(x, where)
+    g = masked(dy, where, 0)
+    p = probabilities(z, peak, rest)
+    h = -softmax_minus(g, row_sum(g, axis), z, peak, rest)
+    dx = masked(h - p * row_sum(h, axis), where, 0)
+    return dx
+
+
+def log_softmax_textbook(dy: Array, y: Array, where: Array | None, *, axis: Axes) -> Array:
+    g = masked(dy, where, 0)
+    dx = g - jnp.exp(y) * row_sum(g, axis)
+    return dx
+
+
+def log_softmax_reference(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
+    y = x - jnp.log(jnp.sum(jnp.exp(x), axis, keepdims=True, where=where))
+    return y if where is None else jnp.where(where, y, -jnp.inf)
+
+
+LOG_SOFTMAX = RowRule(
+    log_softmax_forward,
+    log_softmax_backward,
+    textbook=log_softmax_textbook,
+    reference=log_softmax_reference,
+    constants=("where",),
+    notes="""The probabilities come from x, because exp of a half-precision output has few digits.
+    Masked entries, and rows with nothing left, are -inf with gradient 0.""",
+)
+
+
+@register(LOG_SOFTMAX, *ROW_CALLS)
+def log_softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """`x − log Σ eˣ` along `axis`.
+
+    Backward: `dx = dy − softmax(x)·Σ dy`.
+
+    Args:
+        x: Logits.
+        axis: One axis or several.
+        where: Booleans that broadcast to `x`; False masks an entry.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        Log-probabilities like `x`, with `-inf` at masked entries.
+
+    Example:
+        >>> print(f"{jaxrules.log_softmax(jnp.array([20.0, 0.0]))[0]:.4e}")
+        -2.0612e-09
+    """
+    return _over_rows(LOG_SOFTMAX, x, axis, where, implementation)
+
+
+def squeezed(per_row: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
+    """A per-row value in the shape that a reduction of `x` has."""
+    kept = per_row if x.ndim > 1 or not axis else per_row[None]
+    return kept if keepdims else jnp.squeeze(kept, axis)
+
+
+def logsumexp_forward(
+    x: Array, where: Array | None, *, axis: Axes, keepdims: bool, implementation: Any
+) -> tuple[Array, dict]:
+    peak, rest = softmax_statistics(masked(x, where), axis)
+    y = squeezed(log_sum_exp(peak, rest), x, axis, keepdims)
+    return y, {"peak": peak, "rest": rest}
+
+
+def logsumexp_backward(
+    dy: Array,
+    x: Array,
+    where: Array | None,
+    peak: Array,
+    rest: Array,
+    *,
+    axis: Axes,
+    keepdims: bool,
+) -> Array:
+    p = probabilities(masked(x, where), peak, rest)
+    dx = masked(where_possible(spread(dy, x.shape, axis, keepdims) * p, p), where, 0)
+    return dx
+
+
+def logsumexp_reference(x: Array, axis: Any = None, **options: Any) -> Array:
+    return jnp.log(jnp.sum(jnp.exp(x), axis, **options))
+
+
+LOGSUMEXP = Rule(
+    logsumexp_forward,
+    logsumexp_backward,
+    reference=logsumexp_reference,
+    constants=("where",),
+    notes="A row with nothing left gives -inf, with gradient 0.",
+)
+
+
+@register(LOGSUMEXP, *ROW_CALLS, Example(x=normal(4, 6), keepdims=True))
+def logsumexp(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """`log Σ eˣ` along `axis`.
+
+    Backward: `dx = dy·softmax(x)`.
+
+    Args:
+        x: An array of any shape.
+        axis: One axis, several, or None for all.
+        keepdims: Keep the reduced axes, with size 1.
+        where: Booleans that broadcast to `x`; False leaves an entry out.
+        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+
+    Returns:
+        The reduced array, with `-inf` where nothing is left.
+
+    Example:
+        >>> print(jax.grad(jaxrules.logsumexp)(jnp.array([1e8, 1e8])))
+        [0.5 0.5]
+    """
+    op = "logsumexp"
+    x = as_array(op, "x", x)
+    options = reduction_options(op, x, axis, keepdims)
+    where = as_mask(op, "where", where, x.shape)
+    chosen = choose(op, implementation, x, options["axis"], masked=where is not None)
+    return LOGSUMEXP._apply(x, where, implementation=chosen, **options)

@@ -1,0 +1,89 @@
+"""What can be known, while tracing, about how arrays are laid out over devices."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+def mesh_of(*arrays: Any) -> AbstractMesh:
+    """The mesh in force, or else the one that the arrays lie on. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def unseen_shards(*arrays: Any) -> int:
+    """Over how many devices the compiler may still spread the arrays, unseen by their types."""
+    mesh = mesh_of(*arrays)
+    if mesh.empty:
+        return jax.device_count()  # `jit(in_shardings=...)` leaves no trace in the types
+    shards = 1
+    for axis in mesh.auto_axes:
+        shards *= mesh.shape[axis]
+    return shards
+
+
+def is_local(*arrays: Any) -> bool:
+    """Whether the shapes at hand are those that one device holds."""
+    return unseen_shards(*arrays) == 1 and not mesh_of(*arrays).explicit_axes
+
+
+def spec_of(x: Array) -> tuple[Any, ...]:
+    """For each axis of `x`, the Explicit mesh axes that it is split over, or None."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def axis_names(*entries: Any) -> tuple[Hashable, ...]:
+    """The mesh axes in some entries of a partition spec, in order."""
+    groups = [each if isinstance(each, tuple) else (each,) for each in entries]
+    return tuple(name for group in groups for name in group if name is not None)
+
+
+def _varying(x: Array) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_like(tree: Any, *others: Any) -> Any:
+    """Inside `shard_map`, mark `tree` as varying over every axis that it or `others` vary over.
+
+    The transpose of this mark is the sum over devices that a shared parameter's gradient needs.
+    """
+    union = frozenset().union(*map(_varying, jax.tree.leaves((tree, others))))
+    return vary_over(tree, union)
+
+
+def vary_over(tree: Any, axes: frozenset[Hashable]) -> Any:
+    def mark(x: Array) -> Array:
+        missing = tuple(sorted(axes - _varying(x), key=str))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)
+
+
+def with_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: Any) -> Any:
+    """Let the compiler lay out `function`'s work, and fix only its results' Explicit specs."""
+    if not mesh.explicit_axes:
+        return function
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+
+
+def per_shard(function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
+    """Call `function` on each device's part of `args`, split over the Explicit axes."""
+    mesh = mesh_of(args)
+
+    def place(x: Array | None, spec: PartitionSpec) -> Array | None:
+        return None if x is None else jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+    placed = jax.tree.map(place, args, in_specs, is_leaf=lambda x: x is None)
+    return jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=frozenset(mesh.explicit_axes),
+    )(*placed)

@@ -1,0 +1,240 @@
+"""The ops' backward formulas as plain functions.
+
+Use them to backpropagate by hand, or inside a rule of your own. They run the same code as the
+ops, and like them compute in at least float32, round once and sum broadcasts back. `dy` is the
+cotangent of the op's output, and has that output's shape.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxrules._dtypes import is_float, promoted_float, widen
+from jaxrules._maths import LAST
+from jaxrules._ops import activations, cross_entropy, gates, losses, norms, products, softmax
+from jaxrules._rule import Rule
+from jaxrules._validation import (
+    Axis,
+    as_array,
+    as_axes,
+    as_flag,
+    as_number,
+    as_shaped,
+    broadcasting,
+)
+
+__all__ = [
+    "bce_loss_backward",
+    "cross_entropy_loss_backward",
+    "elu_backward",
+    "gelu_backward",
+    "l1_loss_backward",
+    "layer_norm_backward",
+    "leaky_relu_backward",
+    "linear_backward",
+    "matmul_backward",
+    "mse_loss_backward",
+    "relu_backward",
+    "rms_norm_backward",
+    "sigmoid_backward",
+    "skip_gate_backward",
+    "softmax_backward",
+    "tanh_backward",
+]
+
+
+def _gradients(
+    rule: Rule,
+    dy: ArrayLike,
+    inputs: dict[str, Any],
+    saved: dict[str, Any] | None = None,
+    **options: Any,
+) -> tuple[Array, ...]:
+    """`rule`'s backward. Without `saved`, its forward runs to supply the output or statistics."""
+    op = f"{rule.name}_backward"
+    inputs = dict.fromkeys(rule._inputs) | inputs
+    data = {n: as_array(op, n, inputs[n]) for n in rule._differentiable if inputs[n] is not None}
+    dtype = promoted_float(*data.values())
+    inputs |= {n: x if is_float(x) else x.astype(dtype) for n, x in data.items()}
+    call = rule._describe(inputs, options)
+    y = jax.eval_shape(lambda: rule._evaluate_forward(call, inputs)[0])
+    dy = as_shaped(op, "dy", dy, y.shape, "that of the op's output")
+    dy = dy if is_float(dy) else dy.astype(y.dtype)
+    if saved is None:
+        saved = rule._forward_pass(call, inputs)[1]
+    gradients = rule._backward_pass(call, dy, {n: (inputs | saved)[n] for n in rule._saved})
+    return tuple(gradients[name] for name in data)
+
+
+def _from_output(rule: Rule, dy: ArrayLike, y: ArrayLike) -> Array:
+    op = f"{rule.name}_backward"
+    y = as_array(op, "y", y)
+    dy = as_shaped(op, "dy", dy, y.shape, "that of `y`")
+    assert rule.textbook is not None
+    return rule.textbook(widen(dy), widen(y)).astype(promoted_float(y))
+
+
+def relu_backward(dy: ArrayLike, x: ArrayLike) -> Array:
+    """`dx = dy·[x > 0]`.
+
+    Example:
+        >>> print(jaxrules.backward.relu_backward(jnp.array([3.0, 4.0]), jnp.array([-1.0, 2.0])))
+        [0. 4.]
+    """
+    return _gradients(activations.RELU, dy, {"x": x})[0]
+
+
+def leaky_relu_backward(dy: ArrayLike, x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
+    """`dx = dy` if `x > 0`, else `dy·negative_slope`."""
+    x, slope = broadcasting("leaky_relu_backward", x=x, negative_slope=negative_slope)
+    return _gradients(activations.LEAKY_RELU, dy, {"x": x, "negative_slope": slope}, {})[0]
+
+
+def elu_backward(dy: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """`dx = dy` if `x > 0`, else `dy·α·eˣ`."""
+    x, alpha = broadcasting("elu_backward", x=x, alpha=alpha)
+    return _gradients(activations.ELU, dy, {"x": x, "alpha": alpha}, {})[0]
+
+
+def gelu_backward(dy: ArrayLike, x: ArrayLike, approximate: bool = False) -> Array:
+    """`dx = dy·(Φ(x) + x·φ(x))`, or the derivative of the tanh form if `approximate`."""
+    approximate = as_flag("gelu_backward", "approximate", approximate)
+    return _gradients(activations.GELU, dy, {"x": x}, {}, approximate=approximate)[0]
+
+
+def sigmoid_backward(dy: ArrayLike, y: ArrayLike) -> Array:
+    """`dx = dy·y(1 − y)`, from the output. Unlike the op, it loses the upper tail."""
+    return _from_output(activations.SIGMOID, dy, y)
+
+
+def tanh_backward(dy: ArrayLike, y: ArrayLike) -> Array:
+    """`dx = dy·(1 − y²)`, from the output. Unlike the op, it loses the tails."""
+    return _from_output(activations.TANH, dy, y)
+
+
+def softmax_backward(dy: ArrayLike, y: ArrayLike, axis: Axis = -1) -> Array:
+    """`dx = y·(dy − Σ dy·y)`, from the output."""
+    y = as_array("softmax_backward", "y", y)
+    axis = as_axes("softmax_backward", axis, y.shape)
+    return _gradients(softmax.SOFTMAX, dy, {"x": y}, {"y": y}, axis=axis, implementation="xla")[0]
+
+
+def _loss_backward(rule: Rule, dy: Any, prediction: Any, target: Any, reduction: str) -> Array:
+    prediction, target = losses.loss_operands(
+        f"{rule.name}_backward", prediction, target, reduction
+    )
+    inputs = {"prediction": prediction, "target": target}
+    return _gradients(rule, dy, inputs, {}, reduction=reduction)[0]
+
+
+def mse_loss_backward(
+    dy: ArrayLike, prediction: ArrayLike, target: ArrayLike, reduction: str = "mean"
+) -> Array:
+    """The prediction's gradient, `dy·2(p − t)`, over the count for a mean."""
+    return _loss_backward(losses.MSE_LOSS, dy, prediction, target, reduction)
+
+
+def l1_loss_backward(
+    dy: ArrayLike, prediction: ArrayLike, target: ArrayLike, reduction: str = "mean"
+) -> Array:
+    """The prediction's gradient, `dy·sign(p − t)`, over the count for a mean."""
+    return _loss_backward(losses.L1_LOSS, dy, prediction, target, reduction)
+
+
+def bce_loss_backward(
+    dy: ArrayLike, prediction: ArrayLike, target: ArrayLike, reduction: str = "mean"
+) -> Array:
+    """The prediction's gradient, `dy·(p − t) / (p(1 − p))` at the clamped `p`."""
+    return _loss_backward(losses.BCE_LOSS, dy, prediction, target, reduction)
+
+
+def cross_entropy_loss_backward(
+    dy: ArrayLike, prediction: ArrayLike, target: ArrayLike, reduction: str = "mean"
+) -> Array:
+    """The logits' gradient, `dy·(softmax(z) − onehot)`, for labels or probabilities."""
+    op = "cross_entropy_loss_backward"
+    options = cross_entropy.loss_options(op, reduction, 0.0, 0.0, None)
+    inputs = cross_entropy.cross_entropy_inputs(op, prediction, target, reduction)
+    rule = cross_entropy.CROSS_ENTROPY_LOSS
+    return _gradients(rule, dy, inputs, across=(), implementation="xla", **options)[0]
+
+
+def matmul_backward(dy: ArrayLike, a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
+    """`(da, db) = (dy·bᵀ, aᵀ·dy)`, for every pair of ranks."""
+    a, b = products.matmul_operands("matmul_backward", a, b)
+    inputs = {"a": a, "b": b}
+    da, db = _gradients(products.MATMUL, dy, inputs, {}, precision=None, out_sharding=None)
+    return da, db
+
+
+def linear_backward(dy: ArrayLike, x: ArrayLike, weight: ArrayLike) -> tuple[Array, Array]:
+    """`(dx, dweight) = (dy·Wᵀ, xᵀ·dy)` for an `[in, out]` weight. A bias's gradient is `Σ dy`."""
+    x, weight, _ = products.linear_operands("linear_backward", x, weight, None, False)
+    options = {"transpose_weight": False, "precision": None, "out_sharding": None}
+    dx, dweight = _gradients(products.LINEAR, dy, {"x": x, "weight": weight}, {}, **options)
+    return dx, dweight
+
+
+def skip_gate_backward(
+    dy: ArrayLike, gate: ArrayLike, branch: ArrayLike, skip: ArrayLike
+) -> tuple[Array, Array, Array]:
+    """`(dgate, dbranch, dskip)`, each in its argument's shape."""
+    gate, branch, skip = broadcasting("skip_gate_backward", gate=gate, branch=branch, skip=skip)
+    inputs = {"gate": gate, "branch": branch, "skip": skip}
+    dgate, dbranch, dskip = _gradients(gates.SKIP_GATE, dy, inputs, {})
+    return dgate, dbranch, dskip
+
+
+def _norm_inputs(op: str, x: ArrayLike, scale: ArrayLike | None) -> tuple[Array, Array]:
+    x = as_array(op, "x", x)
+    as_axes(op, LAST, x.shape)
+    if scale is None:
+        scale = jnp.ones(x.shape[-1], promoted_float(x))
+    return x, norms.norm_parameter(op, "scale", scale, x, LAST, 1.0)
+
+
+def _per_row(op: str, name: str, value: ArrayLike, x: Array) -> Array:
+    value = as_array(op, name, value)
+    value = value[..., None] if value.shape == x.shape[:-1] else value
+    return widen(as_shaped(op, name, value, (*x.shape[:-1], 1), "one per row of `x`"))
+
+
+def layer_norm_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    mean: ArrayLike,
+    variance: ArrayLike,
+    epsilon: float = 1e-6,
+) -> tuple[Array, Array, Array]:
+    """`(dx, dscale, dbias)` of a layer norm over the last axis.
+
+    `mean` and `variance` hold one entry per row, with or without a last axis of size 1.
+    """
+    op = "layer_norm_backward"
+    x, scale = _norm_inputs(op, x, scale)
+    epsilon = as_number(op, "epsilon", epsilon, minimum=0)
+    rstd = lax.rsqrt(_per_row(op, "variance", variance, x) + epsilon)
+    saved = {"mean": _per_row(op, "mean", mean, x), "rstd": rstd}
+    inputs = {"x": x, "scale": scale, "bias": scale}  # of the bias, only the type matters
+    options = {"axis": LAST, "epsilon": epsilon, "implementation": "xla"}
+    dx, dscale, dbias = _gradients(norms.LAYER_NORM, dy, inputs, saved, **options)
+    return dx, dscale, dbias
+
+
+def rms_norm_backward(
+    dy: ArrayLike, x: ArrayLike, scale: ArrayLike | None, rms: ArrayLike
+) -> tuple[Array, Array]:
+    """`(dx, dscale)` of an RMS norm over the last axis.
+
+    `rms` is `√(mean(x²) + ε)`, one entry per row, with or without a last axis of size 1.
+    """
+    op = "rms_norm_backward"
+    x, scale = _norm_inputs(op, x, scale)
+    saved = {"rstd": 1 / _per_row(op, "rms", rms, x)}
+    options = {"axis": LAST, "epsilon": 0.0, "scale_offset": 0.0, "implementation": "xla"}
+    dx, dscale = _gradients(norms.RMS_NORM, dy, {"x": x, "scale": scale}, saved, **options)
+    return dx, dscale

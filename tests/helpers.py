@@ -1,0 +1,120 @@
+"""What the tests share: calls drawn from the registry, and comparisons that scale."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrules._registry import entries
+
+# Of the largest entry compared. Half precision gets two roundings: a saved output and a gradient.
+TOLERANCE = {"float64": 1e-11, "float32": 5e-6, "bfloat16": 2**-7, "float16": 2**-10}
+
+
+def is_float_array(value):
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def assert_close(got, want, tolerance=None):
+    """Compare pytrees, relative to the size of each array that is wanted."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        allowed = TOLERANCE[np.asarray(a).dtype.name] if tolerance is None else tolerance
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert a.shape == b.shape, f"{jax.tree_util.keystr(path)}: {a.shape} against {b.shape}"
+        size = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(
+            a, b, rtol=0, atol=allowed * size, equal_nan=False, err_msg=jax.tree_util.keystr(path)
+        )
+
+
+def random_like(tree, seed=1):
+    """Random values that every float dtype holds exactly, so a wider twin sees the same ones."""
+    rng = np.random.default_rng(seed)
+
+    def draw(x):
+        return (
+            (np.round(rng.standard_normal(x.shape) * 32) / 32 + 1 / 64).clip(-3, 3).astype(x.dtype)
+        )
+
+    return jax.tree.map(draw, tree)
+
+
+def value_and_vjp(f, *args):
+    """The output, and the gradients for a random cotangent."""
+    y, pull = jax.vjp(f, *args)
+    return y, pull(random_like(y))
+
+
+def jit_value_and_vjp(f, *args):
+    return jax.jit(lambda *args: value_and_vjp(f, *args))(*args)
+
+
+def in_float64(f, *args):
+    """`jit_value_and_vjp` on float64 copies of the arguments, as NumPy arrays."""
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: np.asarray(x, np.float64), args)
+        return jax.tree.map(np.asarray, jit_value_and_vjp(f, *wide))
+
+
+@dataclass
+class Case:
+    """One of an op's examples, as functions of a dict of its differentiable arrays."""
+
+    name: str
+    index: int = 0
+    dtype: str = "float32"
+    seed: int = 0
+
+    def __post_init__(self):
+        self.entry = entries[self.name]
+        self.arguments = self.entry.examples[self.index].draw(jnp.dtype(self.dtype), self.seed)
+        # Cross-entropy's `labels` are a constant of its rule only when they are integers.
+        constants = set(self.entry.rule.constants) - {"labels"}
+        self.floats = {
+            name: value
+            for name, value in self.arguments.items()
+            if is_float_array(value) and name not in constants
+        }
+
+    def op(self, floats):
+        return self.entry.op(**self.arguments | floats)
+
+    def reference(self, floats):
+        arguments = self.arguments | floats
+        dtype = next(iter(floats.values())).dtype
+        for name, value in self.arguments.items():  # floating constants follow the data's dtype
+            if is_float_array(value) and name not in floats:
+                arguments[name] = value.astype(dtype)
+        return self.entry.rule.reference(
+            **{k: jnp.asarray(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
+        )
+
+
+every_op = pytest.mark.parametrize("name", entries)
+every_example = pytest.mark.parametrize(
+    ("name", "index"), [(name, i) for name in entries for i in range(len(entries[name].examples))]
+)
+
+
+def primitives(jaxpr):
+    """Every equation in a jaxpr, nested ones included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from primitives(inner)
+
+
+def count_primitive(name, f, *args):
+    return sum(e.primitive.name == name for e in primitives(jax.make_jaxpr(f)(*args).jaxpr))
+
+
+def residuals(f, *args):
+    return jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(f, *a)[1], *args))
+
+
+def scratch_bytes(f, *args):
+    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes

@@ -1,0 +1,197 @@
+"""Values, gradients and dtypes of every op, on the examples in its declaration."""
+
+import inspect
+import math
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrules
+from jaxrules._registry import entries
+from tests.helpers import (
+    Case,
+    assert_close,
+    every_example,
+    every_op,
+    in_float64,
+    jit_value_and_vjp,
+    primitives,
+    random_like,
+    residuals,
+)
+
+
+@every_example
+def test_matches_the_reference_in_every_dtype(name, index):
+    """On values that all dtypes hold exactly, so that one float64 reference serves them all."""
+    case = Case(name, index, "bfloat16")
+    floats = jax.tree.map(lambda x: np.asarray(x, np.float16).astype(np.float64), case.floats)
+    want = in_float64(case.reference, floats)
+    for dtype in ("float64", "float32", "bfloat16", "float16"):
+        narrow = jax.tree.map(lambda x, dtype=dtype: x.astype(jnp.dtype(dtype)), floats)
+        with jax.enable_x64(dtype == "float64"):
+            y, (gradients,) = got = jit_value_and_vjp(case.op, narrow)
+        chex.assert_trees_all_equal_shapes_and_dtypes(gradients, narrow)
+        is_half_loss = name.endswith("_loss") and dtype in ("bfloat16", "float16")
+        assert {each.dtype.name for each in jax.tree.leaves(y)} == {
+            "float32" if is_half_loss else dtype
+        }
+        assert_close(got, want)
+
+
+@every_example
+def test_matches_finite_differences(name, index, x64):
+    case = Case(name, index, "float64")
+    direction, step = random_like(case.floats, seed=2), 1e-6
+
+    @jax.jit
+    def slopes(floats):
+        def moved(sign):
+            return case.op(jax.tree.map(lambda x, d: x + sign * step * d, floats, direction))
+
+        y, pull = jax.vjp(case.op, floats)
+        dy = random_like(y)
+        change = jax.tree.map(
+            lambda a, b: jnp.where(a == b, 0, a - b) / (2 * step), moved(1), moved(-1)
+        )
+        terms = jax.tree.leaves(jax.tree.map(jnp.multiply, pull(dy)[0], direction))
+        numeric = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, change, dy)))
+        return sum(t.sum() for t in terms), numeric, sum(abs(t).sum() for t in terms)
+
+    analytic, numeric, size = slopes(case.floats)
+    assert abs(analytic - numeric) <= 1e-7 * size
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [(name, call) for name in entries for call in entries[name].bad_calls],
+    ids=str,
+)
+def test_bad_call_names_the_op_and_the_argument(name, call):
+    with pytest.raises(call.error, match=rf"^{name}: .*`{call.culprit}`"):
+        entries[name].op(**call.draw(np.float32))
+
+
+@every_op
+@pytest.mark.parametrize("spoil", [lambda x: x.astype(np.complex64), lambda x: x.tolist(), str])
+def test_refuses_what_is_not_a_real_array(name, spoil):
+    case = Case(name)
+    for argument, value in case.floats.items():
+        with pytest.raises(TypeError, match=rf"^{name}: `{argument}`"):
+            case.op({argument: spoil(value)})
+
+
+@every_op
+def test_nan_in_gives_nan_out(name):
+    case = Case(name)
+    op = jax.jit(case.op)
+    for argument, value in case.floats.items():
+        y = op(case.floats | {argument: np.full_like(value, np.nan)})
+        assert np.isnan(jax.tree.leaves(y)[0]).any(), argument
+
+
+@every_op
+def test_integer_data_is_promoted_as_jax_numpy_would(name):
+    case = Case(name)
+    first = next(iter(case.floats))
+    whole = {k: np.ceil(abs(v) * 2).astype(np.int32) for k, v in case.floats.items()}
+    if name == "bce_loss":  # the only whole probabilities are at the clamp, which has its own test
+        whole = case.floats | {"target": whole["target"] % 2}
+    as_floats = {k: v.astype(np.float32) for k, v in whole.items()}
+    got = jax.jit(case.op)(whole)
+    plain = jax.eval_shape(case.reference, whole)
+    if not name.endswith("_loss"):
+        assert jax.tree.leaves(got)[0].dtype == jax.tree.leaves(plain)[0].dtype
+    assert_close(got, jax.jit(case.op)(as_floats), 1e-6)
+    if len(whole) > 1:  # integers beside floats leave the floats their gradients
+        f = lambda x, others: case.op(others | {first: x})  # noqa: E731
+        mixed = jit_value_and_vjp(lambda x: f(x, whole), as_floats[first])
+        assert_close(mixed, jit_value_and_vjp(lambda x: f(x, as_floats), as_floats[first]))
+
+
+@every_op
+def test_takes_an_empty_batch(name):
+    case = Case(name)
+    batch = max(case.floats.values(), key=np.ndim).shape[0]
+    for argument, value in case.arguments.items():
+        if isinstance(value, np.ndarray) and value.shape[:1] == (batch,):
+            case.arguments[argument] = value[:0]
+    floats = {argument: case.arguments[argument] for argument in case.floats}
+    y, (gradients,) = jit_value_and_vjp(case.op, floats)
+    chex.assert_trees_all_equal_shapes_and_dtypes(gradients, floats)
+    assert not any(np.any(x) for x in jax.tree.leaves((y, gradients)))
+
+
+@every_example
+def test_saves_only_inputs_or_output_and_row_statistics(name, index):
+    case = Case(name, index, "bfloat16")
+    size = lambda tree: sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))  # noqa: E731
+    arrays = [x for x in case.arguments.values() if isinstance(x, np.ndarray)]
+    y = jax.eval_shape(case.op, case.floats)
+    largest = max(math.prod(x.shape) for x in [*arrays, *jax.tree.leaves(y)])
+    # Only attention may keep both; statistics are the arrays smaller than the data.
+    allowed = size(arrays) + size(y) if "attention" in name else max(size(arrays), size(y))
+    big = [x for x in residuals(case.op, case.floats) if math.prod(x.shape) >= max(largest, 2)]
+    assert size(big) <= allowed
+    assert all(x.dtype != jnp.float32 for x in big)
+
+
+@every_op
+def test_is_one_custom_vjp(name):
+    case = Case(name)
+    jaxpr = jax.make_jaxpr(case.op)(case.floats).jaxpr
+    assert (
+        sum(
+            "custom_vjp" in str(e.primitive) + str(e.params.get("_prim", ""))
+            for e in primitives(jaxpr)
+        )
+        == 1
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in entries if entries[name].rule.textbook])
+def test_textbook_form_agrees_with_the_stable_one(name, x64, monkeypatch):
+    rule = jaxrules.rules[name]
+    twin = type(rule)(
+        rule.forward, rule.textbook, name=name, constants=rule.constants, widen=rule._widen
+    )
+    for index in range(len(entries[name].examples)):
+        case = Case(name, index, "float64")
+        stable = jit_value_and_vjp(case.op, case.floats)
+        with monkeypatch.context() as patch:
+            patch.setattr(rule, "_jitted", twin._jitted)
+            assert_close(jit_value_and_vjp(case.op, case.floats), stable)
+
+
+@every_op
+def test_a_spoiled_backward_fails_the_comparison(name, monkeypatch):
+    """So the hand-written backward is what runs, and these tests would notice it being wrong."""
+    rule = jaxrules.rules[name]
+    sound = rule.backward
+    spoiled = lambda *a, **k: jax.tree.map(lambda g: g * 1.001, sound(*a, **k))  # noqa: E731
+    monkeypatch.setattr(rule, "backward", spoiled)
+    monkeypatch.setattr(rule, "_jitted", jax.jit(lambda *a: rule._trace(*a), static_argnums=0))
+    case = Case(name)
+    got, want = jit_value_and_vjp(case.op, case.floats), in_float64(case.reference, case.floats)
+    assert_close(got[0], want[0])
+    with pytest.raises(AssertionError):
+        assert_close(got[1], want[1])
+
+
+@every_op
+def test_is_exported_and_documented(name):
+    op = getattr(jaxrules, name)
+    assert op is entries[name].op and name in jaxrules.__all__
+    assert inspect.signature(jaxrules.rules[name]) == inspect.signature(op)
+    for heading in ("Backward", "Args:", "Returns:", "Example:"):
+        assert heading in op.__doc__
+    for parameter in inspect.signature(op).parameters:
+        assert f" {parameter}: " in op.__doc__
+
+
+def test_the_registry_is_read_only():
+    with pytest.raises(TypeError):
+        jaxrules.rules["relu"] = None

@@ -1,0 +1,127 @@
+"""Every op under JAX's transformations, against its reference under the same ones."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxrules import forward_mode
+from tests.helpers import (
+    Case,
+    assert_close,
+    every_example,
+    every_op,
+    jit_value_and_vjp,
+    random_like,
+    value_and_vjp,
+)
+
+
+def scalar(f):
+    """A loss that is not linear in `f`'s output, so second derivatives pass through both passes."""
+
+    def loss(floats):
+        y = jax.tree.map(lambda y: jnp.where(jnp.isfinite(y), y, 0), f(floats))
+        return sum(
+            jax.tree.leaves(jax.tree.map(lambda y, w: jnp.sum(w * jnp.sin(y)), y, random_like(y)))
+        )
+
+    return loss
+
+
+def stacked(case):
+    other = Case(case.name, case.index, case.dtype, seed=1)
+    return jax.tree.map(lambda a, b: np.stack([a, b]), case.floats, other.floats)
+
+
+def assert_same(transform, case, *args):
+    assert_close(
+        jax.jit(transform(case.op))(*args), jax.jit(transform(case.reference))(*args), 1e-10
+    )
+
+
+@every_op
+def test_eager_calls_on_numpy_arrays(name):
+    case = Case(name)
+    assert_close(value_and_vjp(case.op, case.floats), jit_value_and_vjp(case.op, case.floats))
+
+
+@every_op
+def test_vmap_inside_and_outside_grad(name, x64):
+    case = Case(name, dtype="float64")
+
+    def transform(f):
+        def run(batch):
+            results = [jax.vmap(jax.grad(scalar(f)))(batch)]
+            for key in batch:  # one argument mapped, the others shared
+                axes = {k: 0 if k == key else None for k in batch}
+                results.append(value_and_vjp(jax.vmap(f, (axes,)), case.floats | {key: batch[key]}))
+            return results
+
+        return run
+
+    assert_same(transform, case, stacked(case))
+
+
+@every_op
+def test_scan_of_checkpoint(name, x64):
+    case = Case(name, dtype="float64")
+
+    def transform(f):
+        step = lambda total, floats: (total + jax.checkpoint(scalar(f))(floats), None)  # noqa: E731
+        return jax.value_and_grad(lambda batch: lax.scan(step, 0.0, batch)[0])
+
+    assert_same(transform, case, stacked(case))
+
+
+@every_example
+def test_second_derivatives_and_forward_mode(name, index, x64):
+    case = Case(name, index, "float64")
+    direction = random_like(case.floats, seed=3)
+
+    @jax.jit
+    def ours(floats):
+        gradient = jax.grad(scalar(case.op))
+        return (
+            jax.jvp(gradient, (floats,), (direction,))[1],  # what `jax.hessian` does
+            jax.vjp(gradient, floats)[1](direction)[0],
+            jax.jvp(forward_mode(scalar(case.op)), (floats,), (direction,)),
+        )
+
+    @jax.jit
+    def plain(floats):
+        (value, _), (slope, curve) = jax.jvp(
+            jax.value_and_grad(scalar(case.reference)), (floats,), (direction,)
+        )
+        return curve, curve, (value, slope)
+
+    assert_close(ours(case.floats), plain(case.floats), 1e-10)
+
+
+@every_op
+def test_vmap_of_closed_over_numpy_arrays(name):
+    case = Case(name)
+    batch = stacked(case)
+    shapes = jax.eval_shape(jax.jit(lambda: jax.vmap(case.op)(batch)))
+    assert jax.tree.leaves(shapes)[0].shape[0] == 2
+
+
+@every_example
+def test_needs_no_rank_promotion(name, index):
+    case = Case(name, index)
+    with jax.numpy_rank_promotion("raise"):
+        _, (gradients,) = jax.eval_shape(lambda floats: value_and_vjp(case.op, floats), case.floats)
+    assert gradients.keys() == case.floats.keys()
+
+
+@every_op
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lowers_for_every_platform_and_survives_export(name, dtype):
+    case = Case(name, dtype=dtype)
+    exported = jax.export.export(jax.jit(case.op), platforms=("cpu", "cuda", "tpu"))(case.floats)
+    restored = jax.export.deserialize(exported.serialize(vjp_order=1))
+    assert restored.vjp().platforms == ("cpu", "cuda", "tpu")
+    if dtype == "float32":
+        got = jit_value_and_vjp(restored.call, case.floats)
+        assert_close(got, jit_value_and_vjp(case.op, case.floats))
