@@ -4,6 +4,7 @@ from jaxrules import backward
 from jaxrules._forward_mode import forward_mode
 from jaxrules._ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from jaxrules._ops.arithmetic import add, div, exp, log, mul, neg, pow, sub
+from jaxrules._ops.attention import dot_product_attention
 from jaxrules._ops.cross_entropy import cross_entropy_loss
 from jaxrules._ops.gates import geglu, skip_gate, swiglu
 from jaxrules._ops.indexing import pick
@@ -29,6 +30,7 @@ __all__ = [
     "cross_entropy_loss",
     "div",
     "dot",
+    "dot_product_attention",
     "elu",
     "exp",
     "forward_mode",

@@ -1,0 +1,154 @@
+"""Runs attention over one block of queries at a time, against only the keys that it can see.
+
+A block holds whole rows of scores. That needs no running maximum, and lets the backward centre
+each row twice, as `softmax` does. Memory is one block by the keys: linear in the length.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrules._declaration import OUTPUT
+from jaxrules._dtypes import at_least_float32
+from jaxrules._rule import Arrays, Call, Rule, sum_to_shape
+from jaxrules._sharding import vary_like
+
+# How many keys a query sees before and after its own position; None is no limit.
+Window = tuple[int | None, int | None]
+
+# Arrays laid out [..., length, heads, dim]. All others are [..., heads, queries, keys].
+_BY_QUERY = ("query", OUTPUT)
+_BY_KEY = ("key", "value")
+
+_MAX_RUNS = 8
+_TOLERATED_WASTE = 1.2
+
+
+def block_size(rows: int, keys: int) -> int:
+    """Queries in a block, given `rows` heads in the whole batch."""
+    scores = 2**21 if jax.default_backend() == "cpu" else 2**26
+    return 2 ** int(math.log2(min(max(scores // max(rows * keys, 1), 64), 512)))
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive blocks of one shape, which one loop can take."""
+
+    queries: int
+    keys: int
+    starts: np.ndarray  # each block's first query and first key
+
+
+def plan_runs(queries: int, keys: int, block: int, window: Window) -> list[Run]:
+    """Cover every visible score, with few loops and few scores that the window hides."""
+    before, after = (queries + keys if side is None else side for side in window)
+
+    def run(firsts: np.ndarray, size: int) -> Run:
+        lows, highs = np.clip(firsts - before, 0, keys), np.clip(firsts + size + after, 0, keys)
+        width = max(int((highs - lows).max()), 1)
+        return Run(size, width, np.stack([firsts, np.minimum(lows, keys - width)], 1))
+
+    def split(firsts: np.ndarray, parts: int) -> list[Run]:
+        return [run(part, block) for part in np.array_split(firsts, parts)] if parts else []
+
+    def work(runs: list[Run]) -> int:
+        return sum(each.keys * len(each.starts) for each in runs)
+
+    odd = queries % block
+    firsts = np.arange(odd, queries, block)
+    least = work(split(firsts, len(firsts)))
+    for parts in range(min(len(firsts), 1), min(len(firsts), _MAX_RUNS) + 1):
+        runs = split(firsts, parts)
+        if work(runs) <= _TOLERATED_WASTE * least:
+            break
+    return ([run(np.array([0]), odd)] if odd else []) + runs
+
+
+@dataclass(frozen=True)
+class _Block:
+    run: Run
+    start: Array
+
+    def _region(self, name: str, x: Array) -> tuple[list[Any], list[int]]:
+        axes = (-3, None) if name in _BY_QUERY else (None, -3) if name in _BY_KEY else (-2, -1)
+        starts, sizes = [jnp.zeros_like(self.start[0])] * x.ndim, list(x.shape)
+        for i, (axis, size) in enumerate(zip(axes, (self.run.queries, self.run.keys), strict=True)):
+            if axis is not None and sizes[axis] > 1:
+                starts[axis], sizes[axis] = self.start[i], size
+        return starts, sizes
+
+    def read(self, name: str, x: Array) -> Array:
+        return lax.dynamic_slice(x, *self._region(name, x), allow_negative_indices=False)
+
+    def read_all(self, arrays: Arrays) -> Arrays:
+        return {name: None if x is None else self.read(name, x) for name, x in arrays.items()}
+
+    def add(self, name: str, whole: Array, part: Array) -> Array:
+        starts, sizes = self._region(name, whole)
+        total = self.read(name, whole) + sum_to_shape(part, tuple(sizes)).astype(whole.dtype)
+        return lax.dynamic_update_slice(whole, total, starts, allow_negative_indices=False)
+
+
+def _sum_over_blocks(runs: list[Run], parts: Callable[[_Block], Arrays], totals: Arrays) -> Arrays:
+    for run in runs:
+
+        def step(totals: Arrays, start: Array, run: Run = run) -> tuple[Arrays, None]:
+            block = _Block(run, start)
+            found = parts(block)
+            return {name: block.add(name, x, found[name]) for name, x in totals.items()}, None
+
+        totals = lax.scan(step, totals, jnp.asarray(run.starts, jnp.int32))[0]
+    return totals
+
+
+class BlockedAttentionRule(Rule):
+    """A rule whose declared functions see one block of queries, and the keys in their reach.
+
+    `reach` is the window to skip blocks by. It is the mask's own, unless queries are sharded.
+    """
+
+    _backend_options = ("reach",)
+
+    def _runs(self, call: Call) -> list[Run] | None:
+        """None if one block would hold everything."""
+        *batch, queries, heads, _ = call.types["query"].shape
+        keys = call.types["key"].shape[-3]
+        block = block_size(math.prod(batch) * heads, keys)
+        if queries <= block or keys == 0:
+            return None
+        return plan_runs(queries, keys, block, call.options["reach"])
+
+    def _forward_pass(self, call: Call, inputs: Arrays) -> tuple[Array, Arrays]:
+        if (runs := self._runs(call)) is None:
+            return super()._forward_pass(call, inputs)
+
+        def results(inputs: Arrays) -> Arrays:
+            y, statistics = self._evaluate_forward(call, inputs)
+            return {OUTPUT: y} | statistics
+
+        zeros = {n: jnp.zeros(x.shape, x.dtype) for n, x in jax.eval_shape(results, inputs).items()}
+        found = _sum_over_blocks(
+            runs, lambda block: results(block.read_all(inputs)), vary_like(zeros, inputs)
+        )
+        y = found.pop(OUTPUT)
+        return y, self._select_saved(inputs, y, found)
+
+    def _backward_pass(self, call: Call, dy: Array, saved: Arrays) -> Arrays:
+        if (runs := self._runs(call)) is None:
+            return super()._backward_pass(call, dy, saved)
+
+        def gradients(block: _Block) -> Arrays:
+            return self._evaluate_backward(call, block.read(OUTPUT, dy), block.read_all(saved))
+
+        # A query's gradient comes from one block. The others add up, and so need float32.
+        zeros = {
+            name: jnp.zeros(x.shape, x.dtype if name == "query" else at_least_float32(saved[name]))
+            for name, x in self._gradient_types(call).items()
+        }
+        return self._project(call, _sum_over_blocks(runs, gradients, vary_like(zeros, dy, saved)))

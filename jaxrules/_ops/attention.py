@@ -1,0 +1,330 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec, reshard
+from jax.typing import ArrayLike
+
+from jaxrules._attention_maths import (
+    finite,
+    flagged,
+    mix,
+    mix_transposed,
+    per_query,
+    scores,
+    visible,
+    where_attending,
+)
+from jaxrules._backends import cudnn
+from jaxrules._backends.query_blocks import BlockedAttentionRule, Window
+from jaxrules._dtypes import cast, promoted_float
+from jaxrules._examples import BadCall, Example, integers, mask, normal
+from jaxrules._maths import row_sum, soft_cap, soft_cap_slope
+from jaxrules._ops.softmax import softmax_backward
+from jaxrules._products import plus
+from jaxrules._registry import register
+from jaxrules._sharding import axis_names, mesh_of, per_shard, spec_of
+from jaxrules._softmax_maths import masked, normalized, row_peak
+from jaxrules._validation import (
+    as_array,
+    as_choice,
+    as_flag,
+    as_integer,
+    as_integers,
+    as_mask,
+    as_number,
+    broadcastable_to,
+    describe,
+    with_rank,
+)
+
+OP = "dot_product_attention"
+
+
+def dot_product_attention_forward(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None,
+    mask: Array | None,
+    query_ids: Array | None,
+    key_ids: Array | None,
+    query_positions: Array,
+    key_positions: Array,
+    *,
+    scale: float,
+    softcap: float | None,
+    window: Window,
+) -> tuple[Array, dict]:
+    seen = visible(mask, query_ids, key_ids, query_positions, key_positions, window)
+    s = scale * scores(query, flagged(key, value))
+    z = masked(plus(soft_cap(s, softcap), bias), seen)
+    peak = row_peak(z)
+    e = jnp.exp(z - peak)
+    total = row_sum(e)
+    y = normalized(mix(e, finite(value)), per_query(total))
+    return y, {"peak": peak, "total": total}
+
+
+def dot_product_attention_backward(
+    dy: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None,
+    mask: Array | None,
+    query_ids: Array | None,
+    key_ids: Array | None,
+    query_positions: Array,
+    key_positions: Array,
+    peak: Array,
+    total: Array,
+    *,
+    scale: float,
+    softcap: float | None,
+    window: Window,
+) -> tuple[Array, Array, Array, Array]:
+    seen = visible(mask, query_ids, key_ids, query_positions, key_positions, window)
+    s = scale * scores(finite(query), finite(key))
+    z = masked(plus(soft_cap(s, softcap), bias), seen)
+    p = normalized(jnp.exp(z - peak), total)
+    dp = scores(where_attending(dy, total), finite(value))
+    dz = softmax_backward(dp, p, axis=(-1,))
+    ds = dz * soft_cap_slope(s, softcap)
+    dquery = scale * mix(ds, finite(key))
+    dkey = scale * mix_transposed(ds, finite(query), key)
+    dvalue = mix_transposed(p, where_attending(dy, total), value)
+    dbias = dz
+    return dquery, dkey, dvalue, dbias
+
+
+def dot_product_attention_reference(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    local_window_size: Any = None,
+    segment_ids: Any = None,
+    softcap: float | None = None,
+) -> Array:
+    group = query.shape[-2] // key.shape[-2]
+    key, value = jnp.repeat(key, group, -2), jnp.repeat(value, group, -2)
+    z = jnp.einsum("...thd,...shd->...hts", query, key)
+    z = z / math.sqrt(query.shape[-1]) if scale is None else z * scale
+    z = z if softcap is None else softcap * jnp.tanh(z / softcap)
+    e = jnp.exp(z if bias is None else z + bias)
+    ahead = jnp.arange(key.shape[-3]) - jnp.arange(query.shape[-3])[:, None]
+    if mask is not None:
+        e = e * mask
+    if is_causal:
+        e = e * (ahead <= 0)
+    if local_window_size is not None:
+        before, after = jnp.broadcast_to(jnp.asarray(local_window_size), 2)
+        e = e * (-before <= ahead) * (ahead <= after)
+    if segment_ids is not None:
+        of_query, of_key = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+        e = e * (of_query[..., None, :, None] == of_key[..., None, None, :])
+    total = e.sum(-1, keepdims=True)
+    return jnp.einsum("...hts,...shd->...thd", e / jnp.where(total > 0, total, 1), value)
+
+
+DOT_PRODUCT_ATTENTION = BlockedAttentionRule(
+    dot_product_attention_forward,
+    dot_product_attention_backward,
+    reference=dot_product_attention_reference,
+    constants=("mask", "query_ids", "key_ids", "query_positions", "key_positions"),
+    output_dtype=lambda query, key, value, bias: promoted_float(query, key, value),
+    widen=False,
+    notes="""These are the formulas for one block of queries; dkey, dvalue and dbias add up over
+    the blocks. The scores are computed again, never saved. A query that sees nothing gives zeros.
+    A key head that several query heads share gets the sum of their gradients.""",
+)
+
+
+def _operands(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> list[Array]:
+    q, k, v = as_array(OP, "query", query), as_array(OP, "key", key), as_array(OP, "value", value)
+    if q.ndim < 3:
+        raise ValueError(f"{OP}: `query` must be [..., queries, heads, dim], got {q.shape}")
+    if k.ndim != q.ndim or k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"{OP}: `key` must be [..., keys, key heads, dim] with the batch axes and dim of "
+            f"`query` {q.shape}, got {k.shape}"
+        )
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(
+            f"{OP}: the heads of `key` must divide the {q.shape[-2]} heads of `query`, "
+            f"got {k.shape[-2]}"
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(
+            f"{OP}: `value` must have the shape of `key` {k.shape} but for its last axis, "
+            f"got {v.shape}"
+        )
+    dtype = promoted_float(q, k, v)
+    return [cast(x, dtype) for x in (q, k, v)]
+
+
+def _window(is_causal: bool, local_window_size: Any) -> Window:
+    before = after = None
+    if local_window_size is not None:
+        is_pair = isinstance(local_window_size, Sequence) and len(local_window_size) == 2
+        sides = local_window_size if is_pair else (local_window_size,) * 2
+        before, after = (as_integer(OP, "local_window_size", side, minimum=0) for side in sides)
+    return before, 0 if as_flag(OP, "is_causal", is_causal) else after
+
+
+def _segment_ids(segment_ids: Any, shape: tuple[int, ...]) -> tuple[Array | None, Array | None]:
+    """The queries' and the keys' ids, laid out like the scores."""
+    if segment_ids is None:
+        return None, None
+    *batch, _, queries, keys = shape
+    is_pair = isinstance(segment_ids, tuple) and len(segment_ids) == 2
+    found = []
+    for ids, length in zip(
+        segment_ids if is_pair else (segment_ids,) * 2, (queries, keys), strict=True
+    ):
+        ids = as_integers(OP, "segment_ids", ids)
+        if ids.shape[-1:] != (length,):
+            raise ValueError(
+                f"{OP}: `segment_ids` must be [..., length], or a pair for {queries} queries and "
+                f"{keys} keys, got {describe(ids)}"
+            )
+        found.append(broadcastable_to(OP, "segment_ids", ids, (*batch, length)))
+    return found[0][..., None, :, None], found[1][..., None, None, :]
+
+
+_HEADS = {"query": normal(2, 6, 4, 8), "key": normal(2, 6, 4, 8), "value": normal(2, 6, 4, 8)}
+_GROUPED = {"query": normal(6, 4, 8), "key": normal(10, 2, 8), "value": normal(10, 2, 12)}
+
+
+@register(
+    DOT_PRODUCT_ATTENTION,
+    Example(**_HEADS, is_causal=True),
+    Example(**_HEADS, local_window_size=(2, 1), segment_ids=integers(0, 2, 2, 6), scale=0.5),
+    Example(**_GROUPED, bias=normal(4, 1, 10), mask=mask(6, 10), softcap=2.0),
+    BadCall(ValueError, "query", **_HEADS | {"query": normal(6, 8)}),
+    BadCall(ValueError, "key", **_HEADS | {"key": normal(2, 6, 4, 10)}),
+    BadCall(ValueError, "key", **_GROUPED | {"query": normal(6, 3, 8)}),
+    BadCall(ValueError, "value", **_HEADS | {"value": normal(2, 8, 4, 8)}),
+    BadCall(ValueError, "bias", **_GROUPED, bias=normal(10, 6)),
+    BadCall(TypeError, "bias", **_GROUPED, bias=mask(6, 10)),
+    BadCall(TypeError, "mask", **_GROUPED, mask=normal(6, 10)),
+    BadCall(ValueError, "segment_ids", **_GROUPED, segment_ids=integers(0, 2, 6)),
+    BadCall(ValueError, "local_window_size", **_HEADS, local_window_size=-1),
+    BadCall(ValueError, "implementation", **_GROUPED, implementation="cudnn"),
+    BadCall(ValueError, "implementation", **_HEADS, implementation="mosaic"),
+)
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    local_window_size: int | tuple[int, int] | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    softcap: float | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+) -> Array:
+    """`softmax(scale·QKᵀ + bias)·V`, in memory that is linear in the length.
+
+    Backward, for each block of queries: recompute `P`, then `dV += Pᵀ·dy`,
+    `dS = softmax_backward(dy·Vᵀ, P)`, `dQ = scale·dS·K` and `dK += scale·dSᵀ·Q`.
+
+    Args:
+        query: `[..., queries, heads, dim]`.
+        key: `[..., keys, key heads, dim]`. Consecutive query heads share a key head.
+        value: `[..., keys, key heads, value dim]`.
+        bias: Added to the scores, after `softcap`. Broadcasts to `[..., heads, queries, keys]`.
+        mask: Booleans that broadcast likewise; False hides a key from a query.
+        scale: Multiplies the scores. A Python number, by default `1 / √dim`.
+        is_causal: Query `i` sees the keys up to `i`.
+        local_window_size: Query `i` sees keys `i − before` to `i + after`, for a pair
+            `(before, after)` or one number for both.
+        segment_ids: Integers `[..., length]`, or a pair for the queries and the keys. A query
+            sees only the keys of its own segment.
+        softcap: Replaces each scaled score `s` by `softcap·tanh(s / softcap)`.
+        implementation: "xla", "cudnn", or None, which is "xla". cuDNN is much faster on an NVIDIA
+            GPU. It needs half precision, masks only causally, and has no second derivative.
+
+    Returns:
+        `[..., queries, heads, value dim]`. A query that sees nothing gives zeros.
+
+    Example:
+        >>> q = k = jnp.zeros((3, 1, 4))
+        >>> v = jnp.arange(3.0).reshape(3, 1, 1)
+        >>> print(jaxrules.dot_product_attention(q, k, v, is_causal=True).ravel())
+        [0.  0.5 1. ]
+    """
+    q, k, v = _operands(query, key, value)
+    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
+    if bias is not None:
+        bias = broadcastable_to(OP, "bias", _unbatched(as_array(OP, "bias", bias), shape), shape)
+        if bias.dtype == jnp.bool_:
+            raise TypeError(f"{OP}: `bias` must be numeric, got bool; pass it as `mask`")
+    if mask is not None:
+        mask = as_mask(OP, "mask", _unbatched(as_array(OP, "mask", mask), shape), shape)
+    query_ids, key_ids = _segment_ids(segment_ids, shape)
+    window = _window(is_causal, local_window_size)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else as_number(OP, "scale", scale)
+    softcap = None if softcap is None else as_number(OP, "softcap", softcap, positive=True)
+
+    if as_choice(OP, "implementation", implementation, (None, "xla", "cudnn")) == "cudnn":
+        extras = {"bias": bias, "mask": mask, "segment_ids": segment_ids, "softcap": softcap}
+        if why := cudnn.obstacle(q, k, v, window, [n for n, x in extras.items() if x is not None]):
+            raise ValueError(f"{OP}: `implementation` 'cudnn' cannot run: {why}")
+
+    def attend(*arrays: Any, reach: Window) -> Array:
+        if implementation == "cudnn":
+            return cudnn.attend(arrays[0], arrays[1], arrays[2], scale, window)
+        options = {"scale": scale, "softcap": softcap, "window": window, "reach": reach}
+        return DOT_PRODUCT_ATTENTION._apply(*arrays, **options)
+
+    query_positions = with_rank(jnp.arange(shape[-2])[:, None], q.ndim)
+    key_positions = with_rank(jnp.arange(shape[-1]), q.ndim)
+    arrays = q, k, v, bias, mask, query_ids, key_ids, query_positions, key_positions
+    if not mesh_of(arrays).explicit_axes:
+        return attend(*arrays, reach=window)
+    if spec_of(q)[-3] is None:
+        return _on_explicit_axes(lambda *parts: attend(*parts, reach=window), *arrays)
+    if implementation == "cudnn":
+        raise ValueError(f"{OP}: `implementation` 'cudnn' cannot run: the queries are sharded")
+    # Which blocks are empty now differs from device to device, but they share one program.
+    return _on_explicit_axes(lambda *parts: attend(*parts, reach=(None, None)), *arrays)
+
+
+def _unbatched(x: Array, shape: tuple[int, ...]) -> Array:
+    """jax.nn takes a mask with a batch axis of 1 beside queries that have none."""
+    return x[0] if len(shape) == 3 and x.ndim == 4 and x.shape[0] == 1 else x
+
+
+def _on_explicit_axes(attend: Any, q: Array, k: Array, v: Array, *like_scores: Any) -> Array:
+    """Each device takes its own batch, heads and queries, against all the keys."""
+    mesh = mesh_of(q, k, v, like_scores)
+    *batch, queries, heads, dim = spec_of(q)
+    shards = math.prod(mesh.shape[name] for name in axis_names(heads))
+    key_heads = None if k.shape[-2] == 1 else heads
+    if key_heads is not None and k.shape[-2] % shards:
+        whole = NamedSharding(mesh, PartitionSpec(*batch))
+        k, v = (jnp.repeat(reshard(x, whole), q.shape[-2] // x.shape[-2], -2) for x in (k, v))
+
+    def score_spec(x: Array | None) -> PartitionSpec:
+        sizes = () if x is None else x.shape
+        axes = zip((*batch, heads, queries, None), sizes, strict=False)
+        return PartitionSpec(*(None if size == 1 else axis for axis, size in axes))
+
+    by_query = PartitionSpec(*batch, queries, heads, None)
+    by_key = PartitionSpec(*batch, None, key_heads, None)
+    specs = by_query, by_key, by_key, *map(score_spec, like_scores)
+    y = per_shard(attend, (q, k, v, *like_scores), specs, by_query)
+    return reshard(y, NamedSharding(mesh, PartitionSpec(*batch, queries, heads, dim)))
