@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -98,7 +97,6 @@ def _look_up(class_weights: Array, labels: Array, across: MeshAxes) -> Array:
     local = _local(labels, classes, across)
     mesh, sharding = mesh_of(class_weights, labels), None
     if mesh.explicit_axes:
-        class_weights = jax.sharding.reshard(class_weights, NamedSharding(mesh, PartitionSpec()))
         sharding = NamedSharding(mesh, PartitionSpec(*spec_of(labels)))
     found = widen(class_weights).at[local].get(mode="clip", out_sharding=sharding)
     found = lax.psum(jnp.where((local >= 0) & (local < classes), found, 0), across)

@@ -18,14 +18,14 @@ def is_float_array(value):
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
 
 
-def assert_close(got, want, tolerance=None):
-    """Compare pytrees, relative to the size of each array that is wanted."""
+def assert_close(got, want, tolerance=None, floor=0.0):
+    """Compare pytrees, relative to the size of each array that is wanted, or to `floor`."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
         allowed = TOLERANCE[np.asarray(a).dtype.name] if tolerance is None else tolerance
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         assert a.shape == b.shape, f"{jax.tree_util.keystr(path)}: {a.shape} against {b.shape}"
-        size = np.abs(b[np.isfinite(b)]).max(initial=0)
+        size = np.abs(b[np.isfinite(b)]).max(initial=floor)
         np.testing.assert_allclose(
             a, b, rtol=0, atol=allowed * size, equal_nan=False, err_msg=jax.tree_util.keystr(path)
         )

@@ -127,9 +127,14 @@ def indicator(condition: Array, like: Array) -> Array:
     return condition.astype(like.dtype)
 
 
+def only_at(winners: Array, dy: Array) -> Array:
+    """`dy·winners`, with exact zeros even where `dy` is infinite."""
+    return jnp.where(winners == 0, 0, dy)
+
+
 def extremum_backward(dy: Array, x: Array, y: Array, *, axis: Axes, keepdims: bool) -> Array:
     winners = indicator(x == spread(y, x.shape, axis, keepdims), x)
-    dx = spread(dy, x.shape, axis, keepdims) * winners / row_sum(winners, axis)
+    dx = only_at(winners, spread(dy, x.shape, axis, keepdims)) / row_sum(winners, axis)
     return dx
 
 
