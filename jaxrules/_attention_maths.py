@@ -53,7 +53,7 @@ def visible(
     """Which keys each query sees, or None for all."""
     before, after = window
     conditions = [] if mask is None else [mask]
-    if query_ids is not None:
+    if query_ids is not None and key_ids is not None:
         conditions.append(jnp.equal(query_ids, key_ids))
     if before is not None:
         conditions.append(query_positions - key_positions <= before)

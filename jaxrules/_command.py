@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import importlib.util
 from collections.abc import Collection
 
 
@@ -22,3 +23,10 @@ def unknown_name(kind: str, name: str, known: Collection[str]) -> str:
     if near:
         return f"no {kind} is named {name!r}. Did you mean {', '.join(near[:5])}?"
     return f"no {kind} is named {name!r}. Choose from {', '.join(sorted(known))}"
+
+
+def require(extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise CommandError(
+            f"this needs the `{extra}` extra of jaxrules; run: pip install {' '.join(missing)}"
+        )

@@ -1,0 +1,1 @@
+"""`jaxrules bench`: time and memory, against what people use today."""

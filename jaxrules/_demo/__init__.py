@@ -1,0 +1,1 @@
+"""`jaxrules demo`: train a small transformer with the library."""
