@@ -1,0 +1,1 @@
+"""What `jaxrules.nnx` and `jaxrules.linen` are built from."""
