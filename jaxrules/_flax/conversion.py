@@ -48,7 +48,8 @@ def switch_classes(
     left = {path: reason for path, m in layers.items() if (reason := reason_to_leave(m))}
     changed = {path: type(m).__name__ for path, m in layers.items() if path not in left}
     for path in changed:
-        layers[path].__class__ = replacements[type(layers[path])]
+        # Flax 0.12.8 would record a plain assignment as a new attribute, in the model's structure.
+        object.__setattr__(layers[path], "__class__", replacements[type(layers[path])])
     return ConversionReport(changed, left)
 
 

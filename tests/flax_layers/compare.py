@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrules._dtypes import widen
+from jaxrules._dtypes import is_half, widen
 from jaxrules._rule import rules_by_scope
 from tests.helpers import TOLERANCE, assert_close, primitives, random_like, value_and_vjp
 
@@ -23,10 +23,6 @@ def rules_in(f, *args):
     return {rules_by_scope[scope].name for scope in scopes if scope in rules_by_scope}
 
 
-def types_of(tree):
-    return jax.tree.map(jax.typeof, tree)
-
-
 def assert_identical(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
@@ -36,12 +32,18 @@ def assert_identical(got, want):
 def assert_rule_matches(rules, ours, stock, *args):
     """Exactly `rules` run, and give stock's values and gradients, in its dtypes and shardings."""
     assert rules_in(ours, *args) == set(rules)
-    # Stock rounds each path's share of a half-precision gradient before it adds them, which is
-    # less accurate than the tolerance. So it is given the same numbers in float32.
-    wide = jax.tree.map(widen, args)
-    both = jax.jit(lambda args, wide: (value_and_vjp(ours, *args), value_and_vjp(stock, *wide)))
-    got, want = both(args, wide)
-    assert types_of(got) == types_of(jax.eval_shape(lambda *a: value_and_vjp(stock, *a), *args))
+
+    @jax.jit
+    def both(*args):
+        got, want = value_and_vjp(ours, *args), value_and_vjp(stock, *args)
+        assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
+        if any(map(is_half, jax.tree.leaves(args))):
+            # Stock rounds each path's share of such a gradient before it adds them, and so errs
+            # by more than the tolerance. Give it the same numbers in float32.
+            want = value_and_vjp(stock, *jax.tree.map(widen, args))
+        return got, want
+
+    got, want = both(*args)
     # A float32 gradient that passed through half precision has only its digits.
     assert_close(got, want, max(TOLERANCE[x.dtype.name] for x in jax.tree.leaves(got)))
 

@@ -17,10 +17,11 @@ from tests.helpers import assert_close
 class Model(nnx.Module):
     def __init__(self, seed=0):
         rngs = nnx.Rngs(seed)
-        self.first = nnx.Linear(8, 8, rngs=rngs)
+        kernel = jnp.asarray(data(8, 8, seed=seed))
+        self.first = nnx.Linear(8, 8, kernel_init=lambda *_: kernel, rngs=rngs)
         self.norms = nnx.List([nnx.LayerNorm(8, rngs=rngs), nnx.RMSNorm(8, rngs=rngs)])
         self.shared = self.first
-        self.tied = nnx.Linear(8, 8, rngs=rngs)
+        self.tied = nnx.Linear(8, 8, kernel_init=nnx.initializers.zeros, rngs=rngs)
         self.tied.kernel = self.first.kernel
 
     def __call__(self, x):
@@ -76,7 +77,7 @@ def test_it_leaves_what_it_cannot_switch_and_says_why():
         "bare": nnx.RMSNorm(8, use_scale=False, rngs=rngs),
         "dropout": nnx.Dropout(0.1),
         "gate": jaxrules.nnx.SkipGate(rngs=rngs),
-        "mine": Doubled(8, 8, rngs=rngs),
+        "mine": Doubled(8, 8, kernel_init=nnx.initializers.zeros, rngs=rngs),
         "running": nnx.BatchNorm(8, rngs=rngs),
         "wide": nnx.RMSNorm(8, reduction_axes=(1, 2), rngs=rngs),
     }

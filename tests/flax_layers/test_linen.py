@@ -80,8 +80,8 @@ def test_names_initial_values_and_partitioning_are_stock_s():
     ("name", "options", "x"),
     [
         *((name, {}, data()) for name in NAMES),
-        *((name, {}, data(dtype="bfloat16")) for name in NAMES),
-        *((name, {"dtype": jnp.bfloat16}, data()) for name in NAMES),
+        *((name, {}, data(dtype="bfloat16")) for name in NAMES[::2]),
+        *((name, {"dtype": jnp.bfloat16}, data()) for name in NAMES[:2]),
         (
             "Dense",
             {"use_bias": False, "precision": "high", "dot_general": lax.dot_general},

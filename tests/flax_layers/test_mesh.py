@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import pytest
 from flax import linen, nnx
@@ -8,6 +10,8 @@ import jaxrules.linen
 import jaxrules.nnx
 from tests.flax_layers.compare import RULES, assert_rule_matches, data
 from tests.helpers import random_like
+
+zeros = nnx.initializers.zeros  # quick to compile; the tests put in random values
 
 
 def on_mesh(axis_type=AxisType.Explicit):
@@ -25,12 +29,13 @@ def sharded(*names):
 class TensorParallel(nnx.Module):
     def __init__(self, library):
         rngs = nnx.Rngs(0)
+        linear = functools.partial(library.Linear, kernel_init=zeros)
         self.norm = library.LayerNorm(8, rngs=rngs)
-        self.up = library.Linear(
+        self.up = linear(
             8, 8, rngs=rngs, kernel_metadata=sharded(None, "model"), bias_metadata=sharded("model")
         )
         self.inner = library.RMSNorm(8, rngs=rngs, scale_metadata=sharded("model"))
-        self.down = library.Linear(8, 8, rngs=rngs, kernel_metadata=sharded("model", None))
+        self.down = linear(8, 8, rngs=rngs, kernel_metadata=sharded("model", None))
 
     def __call__(self, x, out_sharding):
         return self.down(self.inner(self.up(self.norm(x))), out_sharding=out_sharding)
@@ -53,7 +58,9 @@ def test_nnx_with_data_and_tensor_parallelism(axis_type, out_sharding):
 
 def test_nnx_linear_may_leave_its_sum_unreduced():
     def of(library):
-        graph, state = nnx.split(library.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0)))
+        graph, state = nnx.split(
+            library.Linear(8, 8, use_bias=False, kernel_init=zeros, rngs=nnx.Rngs(0))
+        )
 
         def run(kernel, x):
             layer = nnx.merge(graph, jax.tree.map(lambda _: kernel, state))
