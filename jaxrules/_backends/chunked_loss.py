@@ -67,7 +67,8 @@ class ChunkedLossRule(Rule):
             if name not in PER_TOKEN
         }
         split = {n: chunks.split(inputs[n], IGNORED if n == "labels" else 0) for n in PER_TOKEN}
-        stacked = split, None if dy is None else chunks.split(dy)
+        # The barrier keeps an enclosing scan from hoisting every chunk's one-hot labels at once.
+        stacked = lax.optimization_barrier(split), None if dy is None else chunks.split(dy)
         sums, per_token = lax.scan(step, vary_like(zeros, inputs), stacked)
         losses, own = jax.tree.map(chunks.join, per_token)
         if across := call.options["across"]:

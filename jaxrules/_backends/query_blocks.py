@@ -86,21 +86,26 @@ class _Block:
     def read(self, name: str, x: Array) -> Array:
         return lax.dynamic_slice(x, *self._region(name, x), allow_negative_indices=False)
 
-    def read_all(self, arrays: Arrays) -> Arrays:
-        return {name: None if x is None else self.read(name, x) for name, x in arrays.items()}
-
     def add(self, name: str, whole: Array, part: Array) -> Array:
         starts, sizes = self._region(name, whole)
         total = self.read(name, whole) + sum_to_shape(part, tuple(sizes)).astype(whole.dtype)
         return lax.dynamic_update_slice(whole, total, starts, allow_negative_indices=False)
 
 
-def _sum_over_blocks(runs: list[Run], parts: Callable[[_Block], Arrays], totals: Arrays) -> Arrays:
+def _sum_over_blocks(
+    runs: list[Run], parts: Callable[[Arrays], Arrays], arrays: Arrays, totals: Arrays
+) -> Arrays:
+    # Inside a scan over layers, JAX would hoist the masks, which depend on no activation, and
+    # keep every block's at once. Behind a common barrier they seem to depend on the queries.
+    arrays = lax.optimization_barrier(arrays)
+    totals = vary_like(totals, arrays)
     for run in runs:
 
         def step(totals: Arrays, start: Array, run: Run = run) -> tuple[Arrays, None]:
             block = _Block(run, start)
-            found = parts(block)
+            found = parts(
+                {name: None if x is None else block.read(name, x) for name, x in arrays.items()}
+            )
             return {name: block.add(name, x, found[name]) for name, x in totals.items()}, None
 
         totals = lax.scan(step, totals, jnp.asarray(run.starts, jnp.int32))[0]
@@ -133,9 +138,7 @@ class BlockedAttentionRule(Rule):
             return {OUTPUT: y} | statistics
 
         zeros = {n: jnp.zeros(x.shape, x.dtype) for n, x in jax.eval_shape(results, inputs).items()}
-        found = _sum_over_blocks(
-            runs, lambda block: results(block.read_all(inputs)), vary_like(zeros, inputs)
-        )
+        found = _sum_over_blocks(runs, results, inputs, zeros)
         y = found.pop(OUTPUT)
         return y, self._select_saved(inputs, y, found)
 
@@ -143,12 +146,12 @@ class BlockedAttentionRule(Rule):
         if (runs := self._runs(call)) is None:
             return super()._backward_pass(call, dy, saved)
 
-        def gradients(block: _Block) -> Arrays:
-            return self._evaluate_backward(call, block.read(OUTPUT, dy), block.read_all(saved))
+        def gradients(block: Arrays) -> Arrays:
+            return self._evaluate_backward(call, block.pop(OUTPUT), block)
 
         # A query's gradient comes from one block. The others add up, and so need float32.
         zeros = {
             name: jnp.zeros(x.shape, x.dtype if name == "query" else at_least_float32(saved[name]))
             for name, x in self._gradient_types(call).items()
         }
-        return self._project(call, _sum_over_blocks(runs, gradients, vary_like(zeros, dy, saved)))
+        return self._project(call, _sum_over_blocks(runs, gradients, saved | {OUTPUT: dy}, zeros))

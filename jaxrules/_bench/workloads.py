@@ -235,9 +235,11 @@ def _attention(sizes: Sizes, scale: int) -> Iterator[Workload]:
 def _training_steps(sizes: Sizes, scale: int) -> Iterator[Workload]:
     """Loss and gradients of a whole model. Both sides get the strongest attention at hand."""
 
-    def step(config: Config, batch: int, length: int, variant: str, timed: bool) -> Workload:
+    def step(
+        config: Config, batch: int, length: int, variant: str, dtype: str, timed: bool
+    ) -> Workload:
         config = dataclasses.replace(config, attention=_strongest_attention(sizes))
-        params = partial(init, config=config, dtype=sizes.dtype)
+        params = partial(init, config=config, dtype=dtype)
         shapes = jax.tree.leaves(jax.eval_shape(lambda: params(jax.random.key(0))))
         per_token = sum(x.size for x in shapes) + config.layers * config.width * length
 
@@ -259,9 +261,17 @@ def _training_steps(sizes: Sizes, scale: int) -> Iterator[Workload]:
         )
 
     for checkpoint in (False, True):
-        variant = "checkpointed" if checkpoint else ""
+        config = dataclasses.replace(sizes.model, checkpoint=checkpoint)
+        yield step(config, *sizes.batch, "checkpointed" * checkpoint, sizes.dtype, timed=True)
+    for checkpoint, dtype in dict.fromkeys(
+        [(False, "bfloat16"), (True, "bfloat16"), (True, sizes.dtype)]
+    ):
+        variant = f"SmolLM2, {dtype}" + ", checkpointed" * checkpoint
         yield step(
-            dataclasses.replace(sizes.model, checkpoint=checkpoint), *sizes.batch, variant, True
+            dataclasses.replace(SMOLLM2, checkpoint=checkpoint),
+            8,
+            2048,
+            variant,
+            dtype,
+            timed=False,
         )
-        smollm2 = dataclasses.replace(SMOLLM2, checkpoint=checkpoint)
-        yield step(smollm2, 8, 2048, f"SmolLM2-135M {variant}".strip(), False)

@@ -41,3 +41,11 @@ def test_scratch_is_small_and_flat_in_the_tokens(reduction, transposed):
     )
     assert usual <= 600 * 2**20
     assert more - usual <= 3 * 32_771 * 576 * 4
+
+
+def test_a_scan_with_fixed_labels_does_not_keep_their_one_hot_rows():
+    def total(x, weight, labels):
+        step = lambda x, _: (x * 2, loss("mean", False, 64)(x, weight, labels))  # noqa: E731
+        return jax.lax.scan(step, x, length=2)[1].sum()
+
+    assert scratch_bytes(jax.grad(total), *shapes(8192, 8, 8192, False)) < 8192**2 / 4

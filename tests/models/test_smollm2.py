@@ -29,7 +29,7 @@ LAYER_NAMES = {
 
 def test_a_checkpointed_step_compiles_to_little_scratch(one_device):
     config = dataclasses.replace(SMOLLM2, checkpoint=True)
-    params = jax.eval_shape(lambda: init(jax.random.key(0), config))
+    params = jax.eval_shape(lambda: init(jax.random.key(0), config, jnp.bfloat16))  # as stored
     step = jax.value_and_grad(lambda params, tokens: with_rules.loss(params, tokens, config))
     assert scratch_bytes(step, params, jax.ShapeDtypeStruct((8, 2049), jnp.int32)) <= 1.5 * 2**30
 

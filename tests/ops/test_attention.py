@@ -108,6 +108,15 @@ def test_scratch_is_small_and_linear_in_the_length():
     assert short <= 400 * 2**20 and long <= 2.2 * short
 
 
+def test_a_scan_over_layers_does_not_keep_the_masks():
+    def loss(x):
+        layer = lambda x, _: (dot_product_attention(x, x, x, is_causal=True), None)  # noqa: E731
+        return jax.lax.scan(layer, x, length=2)[0].sum()
+
+    x = jax.ShapeDtypeStruct((1, 16384, 4, 8), jnp.float32)
+    assert scratch_bytes(jax.grad(loss), x) < 16384**2 / 2
+
+
 def test_nan_at_a_hidden_position_stays_hidden():
     q, k, v = heads(6, 6)
     mask = (np.arange(6) < 5) & (np.arange(6) > 0)[:, None]  # a padding key and a padding query
