@@ -44,6 +44,13 @@ def softmax_statistics(z: Array, axis: Axes = LAST, across: MeshAxes = ()) -> tu
     return peak, jnp.where(top == jnp.inf, top, small + (peaks - 1))
 
 
+def merged_statistics(tops: Array, rests: Array, across: MeshAxes = ()) -> tuple[Array, Array]:
+    """A row's `peak` and `rest`, from the largest logit and the `rest` of each of its parts."""
+    peak, rest = softmax_statistics(tops, LAST, across)
+    within = lax.psum(row_sum(jnp.exp(tops - peak) * rests), across)
+    return peak, jnp.where(rest == jnp.inf, rest, rest + within)
+
+
 def log_total(rest: Array) -> Array:
     """`log Σ exp(z − peak)`, but 0 in a row with nothing left."""
     return jnp.log1p(jnp.where(rest == -1, 0, rest))

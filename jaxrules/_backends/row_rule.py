@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from jaxrules._backends import row_blocks
+from jaxrules._backends.choice import XLA
+from jaxrules._backends.dispatch import differentiated_as, over_rows, run_kernel
+from jaxrules._dtypes import cast, is_half
 from jaxrules._maths import LAST
 from jaxrules._rule import Arrays, Call, Rule
-from jaxrules._sharding import is_local
+from jaxrules._sharding import is_local, mesh_of, with_auto_axes
 
 
 class RowRule(Rule):
@@ -26,8 +29,17 @@ class RowRule(Rule):
         super().__init__(*args, **kwargs)
         self._parameters = parameters
 
+    def _forward_pass(self, call: Call, inputs: Arrays) -> tuple[Any, Arrays]:
+        if (chosen := call.options["implementation"]) == XLA:
+            return super()._forward_pass(call, inputs)
+        whole = partial(self._evaluate_forward, call)
+        y, statistics = run_kernel(chosen, whole, partial(self._forward_in_kernel, call), inputs)
+        return y, self._select_saved(inputs, y, statistics)
+
     def _backward_pass(self, call: Call, dy: Any, saved: Arrays) -> Arrays:
         whole = partial(super()._backward_pass, call)
+        if (chosen := call.options["implementation"]) != XLA:
+            return run_kernel(chosen, whole, partial(self._backward_in_kernel, call), dy, saved)
         *leading, width = call.types[self._inputs[0]].shape or (0,)
         # Blocks pay through the parameters' gradients: without those, XLA needs no temporaries.
         if (
@@ -44,23 +56,52 @@ class RowRule(Rule):
         types = self._gradient_types(call)
         *leading, width = call.types[self._inputs[0]].shape
         rows = math.prod(leading)
-        shared = {name: x for name, x in saved.items() if name in self._parameters}
-        own = {name: x for name, x in saved.items() if name not in shared}
-
-        def one_block(tile: tuple[Any, Arrays]) -> tuple[Arrays, Arrays]:
-            gradients = self._evaluate_backward(call, tile[0], tile[1] | shared)
-            sums = {name: gradients.pop(name) for name in self._parameters}
-            return {n: x.astype(types[n].dtype) for n, x in gradients.items() if n in types}, sums
-
+        own, shared = self._split(saved)
+        one_block = partial(self._backward_on_tile, call, shared=shared)
         matrices = jax.tree.map(lambda x: x.reshape(rows, -1), (dy, own))
         block = row_blocks.rows_per_block(width)
         per_row, sums = row_blocks.map_row_blocks(one_block, matrices, rows, block)
         per_row = {name: x.reshape(types[name].shape) for name, x in per_row.items()}
         return self._project(call, per_row | sums)
 
+    def _forward_in_kernel(self, call: Call, inputs: Arrays) -> tuple[Any, Arrays]:
+        def one_row(own: Arrays, shared: Arrays) -> tuple[Any, Arrays]:
+            return self._evaluate_forward(call, own | shared), {}
 
-def differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    """`fast`, with the derivatives of `plain`, which computes the same thing."""
-    function = jax.custom_jvp(lambda *args: fast(*args))
-    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return function
+        return self._in_kernel(call, "forward", one_row, *self._split(inputs))[0]
+
+    def _backward_in_kernel(self, call: Call, dy: Any, saved: Arrays) -> Arrays:
+        own, shared = self._split(saved)
+        one_row = partial(self._backward_on_tile, call)
+        per_row, sums = self._in_kernel(call, "backward", one_row, (dy, own), shared)
+        types = self._gradient_types(call)
+        specs = {name: each.to_ct_aval().sharding.spec for name, each in types.items()}
+        return with_auto_axes(partial(self._project, call), mesh_of(dy), specs)(per_row | sums)
+
+    def _in_kernel(
+        self, call: Call, stage: str, one_row: Callable[..., Any], own: Any, shared: Arrays
+    ) -> tuple[Any, Arrays]:
+        from jaxrules._backends.mosaic.formulas import map_rows
+
+        def loadable(x: Array) -> Array:
+            return x if is_half(x) else cast(x, call.compute_dtype)
+
+        width = call.types[self._inputs[0]].shape[-1]
+        kernel = partial(map_rows, f"{self.name}_{stage}", one_row, width)
+        return over_rows(kernel, *jax.tree.map(loadable, (own, shared)))
+
+    def _backward_on_tile(
+        self, call: Call, own: tuple[Any, Arrays], shared: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """From `dy` and what some rows saved: their rounded gradients, and the parameters' sums."""
+        types = self._gradient_types(call)
+        gradients, sums = self._split(self._evaluate_backward(call, own[0], own[1] | shared))
+        # Arguments that share a gradient and a dtype go on sharing it, so a kernel writes it once.
+        keys = {name: (id(x), types[name].dtype) for name, x in gradients.items() if name in types}
+        rounded = {key: gradients[name].astype(key[1]) for name, key in keys.items()}
+        return {name: rounded[key] for name, key in keys.items()}, sums
+
+    def _split(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
+        """The rows' own arrays, and the parameters."""
+        shared = {name: x for name, x in arrays.items() if name in self._parameters}
+        return {name: x for name, x in arrays.items() if name not in shared}, shared

@@ -8,19 +8,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrules._backends.choice import Implementation, choose
+from jaxrules._backends.statistics_rule import StatisticsRule, row_statistics
 from jaxrules._dtypes import at_least_float32, is_float, widen
 from jaxrules._examples import BadCall, Example, distributions, integers, normal, uniform
 from jaxrules._labels import IGNORED, checked_labels, nan_where_invalid
 from jaxrules._maths import LAST, batch_sum, soft_cap, soft_cap_slope, times
 from jaxrules._registry import register
-from jaxrules._rule import Rule
 from jaxrules._softmax_maths import (
     MeshAxes,
     log_probabilities,
     log_total,
     probabilities,
     softmax_minus,
-    softmax_statistics,
 )
 from jaxrules._targets import Target, token_shares
 from jaxrules._validation import (
@@ -66,9 +65,9 @@ def cross_entropy_loss_forward(
     across: MeshAxes,
     implementation: Any,
 ) -> tuple[Array, dict]:
-    z = soft_cap(logits, softcap)
+    z = soft_cap(widen(logits), softcap)
     q = Target(z, labels, soft_labels, class_weights, label_smoothing, across)
-    peak, rest = softmax_statistics(z, LAST, across)
+    peak, rest = row_statistics(logits, LAST, implementation, softcap, across)
     lse = peak + log_total(rest)
     loss = q.mass * log_total(rest) - q.dot(z - peak) + times(z_loss, lse**2)
     dropped = is_dropped(labels, share, loss)
@@ -141,7 +140,7 @@ def cross_entropy_loss_reference(
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / total}[reduction]
 
 
-CROSS_ENTROPY_LOSS = Rule(
+CROSS_ENTROPY_LOSS = StatisticsRule(
     cross_entropy_loss_forward,
     cross_entropy_loss_backward,
     reference=cross_entropy_loss_reference,
@@ -300,5 +299,5 @@ def cross_entropy_loss(
     inputs = cross_entropy_inputs(
         op, logits, labels, reduction, weights, class_weights, ignore_index, axis
     )
-    chosen = choose(op, implementation, inputs["logits"], LAST)
+    chosen = choose(op, implementation, inputs["logits"], LAST, inputs["share"])
     return CROSS_ENTROPY_LOSS._apply(**inputs, **options, across=(), implementation=chosen)

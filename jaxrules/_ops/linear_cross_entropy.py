@@ -1,9 +1,11 @@
 """A linear layer fused with cross-entropy."""
 
+import math
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
@@ -282,13 +284,16 @@ def _on_this_device(
     **options: Any,
 ) -> Array:
     classes = weight.shape[int(not options["transpose_weight"])]
-    chosen = choose(OP, implementation, x, LAST)
+    chunk_size = chunk_size or default_chunk_size(classes)
+    chunk = jax.core.min_dim(chunk_size, math.prod(x.shape[:-1])), classes
+    logits = jax.ShapeDtypeStruct(chunk, at_least_float32(x, weight, *others))
+    chosen = choose(OP, implementation, logits, LAST, x)
     part = LINEAR_CROSS_ENTROPY_LOSS._apply(
         x,
         weight,
         *others,
         across=across,
-        chunk_size=chunk_size or default_chunk_size(classes),
+        chunk_size=chunk_size,
         implementation=chosen,
         **options,
     )

@@ -39,12 +39,10 @@ def norm_parameter(op: str, name: str, value: Any, x: Array, axis: Axes, neutral
     return jnp.expand_dims(value, between) if between else value
 
 
-def _options(op: str, x: Array, axis: Axis, epsilon: float, implementation: Any) -> dict[str, Any]:
-    axes = as_axes(op, axis, x.shape)
+def _options(op: str, x: Array, axis: Axis, epsilon: float) -> dict[str, Any]:
     return {
-        "axis": axes,
+        "axis": as_axes(op, axis, x.shape),
         "epsilon": as_number(op, "epsilon", epsilon, minimum=0),
-        "implementation": choose(op, implementation, x, axes),
     }
 
 
@@ -142,10 +140,11 @@ def layer_norm(
     """
     op = "layer_norm"
     x = as_array(op, "x", x)
-    options = _options(op, x, axis, epsilon, implementation)
+    options = _options(op, x, axis, epsilon)
     scale = norm_parameter(op, "scale", scale, x, options["axis"], 1.0)
     bias = norm_parameter(op, "bias", bias, x, options["axis"], 0.0)
-    return LAYER_NORM._apply(x, scale, bias, **options)
+    chosen = choose(op, implementation, x, options["axis"], scale, bias)
+    return LAYER_NORM._apply(x, scale, bias, implementation=chosen, **options)
 
 
 def rms_norm_forward(
@@ -225,10 +224,10 @@ def rms_norm(
     """
     op = "rms_norm"
     x = as_array(op, "x", x)
-    options = _options(op, x, axis, epsilon, implementation)
-    return RMS_NORM._apply(
-        x, **_offset_scale(op, scale, scale_offset, x, options["axis"]), **options
-    )
+    options = _options(op, x, axis, epsilon)
+    options |= _offset_scale(op, scale, scale_offset, x, options["axis"])
+    chosen = choose(op, implementation, x, options["axis"], options["scale"])
+    return RMS_NORM._apply(x, implementation=chosen, **options)
 
 
 def add_rms_norm_forward(
@@ -316,7 +315,7 @@ def add_rms_norm(
     if x.ndim == 0:
         raise ValueError(f"{op}: `x` must be [..., features], got a scalar")
     residual = as_shaped(op, "residual", residual, x.shape, "that of `x`")
-    options = _options(op, x, LAST, epsilon, implementation)
-    return ADD_RMS_NORM._apply(
-        x, residual, **_offset_scale(op, scale, scale_offset, x, LAST), **options
-    )
+    options = _options(op, x, LAST, epsilon)
+    options |= _offset_scale(op, scale, scale_offset, x, LAST)
+    chosen = choose(op, implementation, x, LAST, residual, options["scale"])
+    return ADD_RMS_NORM._apply(x, residual, implementation=chosen, **options)

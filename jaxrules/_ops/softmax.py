@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxrules._backends.choice import Implementation, choose
 from jaxrules._backends.row_rule import RowRule
+from jaxrules._backends.statistics_rule import StatisticsRule, row_statistics
 from jaxrules._examples import BadCall, Example, mask, normal
 from jaxrules._maths import Axes, row_sum
 from jaxrules._ops.reductions import reduction_options, spread
@@ -187,7 +188,7 @@ def squeezed(per_row: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
 def logsumexp_forward(
     x: Array, where: Array | None, *, axis: Axes, keepdims: bool, implementation: Any
 ) -> tuple[Array, dict]:
-    peak, rest = softmax_statistics(masked(x, where), axis)
+    peak, rest = row_statistics(masked(x, where), axis, implementation)
     y = squeezed(log_sum_exp(peak, rest), x, axis, keepdims)
     return y, {"peak": peak, "rest": rest}
 
@@ -211,7 +212,7 @@ def logsumexp_reference(x: Array, axis: Any = None, **options: Any) -> Array:
     return jnp.log(jnp.sum(jnp.exp(x), axis, **options))
 
 
-LOGSUMEXP = Rule(
+LOGSUMEXP = StatisticsRule(
     logsumexp_forward,
     logsumexp_backward,
     reference=logsumexp_reference,
