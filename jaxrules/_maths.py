@@ -135,7 +135,11 @@ def gelu_slope(x: Array, approximate: bool) -> Array:
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:
-    return x if cap is None else cap * jnp.tanh(x / cap)
+    if cap is None:
+        return x
+    # The bound is never reached. It stops the product from fusing, unrounded, with the subtraction
+    # of a row's peak, which must leave exactly 0 for the dominant class.
+    return jnp.minimum(cap * jnp.tanh(x / cap), 2 * cap)
 
 
 def soft_cap_slope(x: Array, cap: float | None) -> Array | float:

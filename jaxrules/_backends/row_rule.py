@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from jaxrules._backends import row_blocks
 from jaxrules._backends.choice import XLA
-from jaxrules._backends.dispatch import differentiated_as, over_rows, run_kernel
+from jaxrules._backends.dispatch import differentiated_as, run_kernel
+from jaxrules._backends.row_groups import over_rows
 from jaxrules._dtypes import cast, is_half
 from jaxrules._maths import LAST
 from jaxrules._rule import Arrays, Call, Rule

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrules._backends.choice import XLA
-from jaxrules._backends.dispatch import over_rows, run_kernel
+from jaxrules._backends.dispatch import run_kernel
+from jaxrules._backends.row_groups import over_rows
 from jaxrules._dtypes import is_half, widen
 from jaxrules._maths import Axes, soft_cap
 from jaxrules._rule import Arrays, Call, Rule

@@ -21,24 +21,25 @@ def map_rows(
 ) -> tuple[Any, Any]:
     """Apply `function(own, shared)` to each row, in one kernel.
 
-    `own` is a pytree of `[rows, width]` and `[rows]` arrays, and `shared` one of `[width]` arrays.
+    `own` and `shared` are pytrees of what a `RowKernel` takes.
     The function returns a pair of pytrees: values to stack, and float32 rows to add up.
     """
-    one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), own)
-    parameters = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shared)
+    one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), own)
+    parameters = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shared)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(one_row, parameters)
     results = traced.jaxpr.outvars
     stacked = len(jax.tree.leaves(shapes[0]))
     # One value may be returned under two names, but is written once.
     distinct = [i for i in range(stacked) if results.index(results[i]) == i]
     kept = [*distinct, *range(stacked, len(results))]
+    tiling = Tiling(width)
 
-    def body(tiling: Tiling, values: Sequence[Value]) -> list[Value]:
+    def body(values: Sequence[Value]) -> list[Value]:
         replayed = _replay(tiling, traced, values)
         return [replayed[i] for i in kept]
 
     outputs = [jax.tree.leaves(shapes)[i] for i in distinct]
-    kernel = RowKernel(name, body, width, outputs, sums=len(results) - stacked)
+    kernel = RowKernel(name, body, tiling, outputs, sums=len(results) - stacked)
     computed = kernel(jax.tree.leaves(own), jax.tree.leaves(shared))
     leaves = [computed[distinct.index(results.index(each))] for each in results[:stacked]]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves + computed[len(distinct) :])

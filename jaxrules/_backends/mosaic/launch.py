@@ -4,7 +4,6 @@ Rows go straight from global memory to registers. What is summed over rows is su
 on its own, and then over the blocks by XLA: no atomics, so every run gives the same bits.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,45 +24,28 @@ MAX_ROWS = 2**31 - 1  # rows are counted in int32; addresses have 64 bits
 class RowKernel:
     """A function of one row, and the types of its results.
 
-    `body` takes the tiling and the operands' values, own ones first. It returns a value for each
+    `body` takes the operands' values, own ones first. It returns a value for each
     of `outputs`, which have the shape `(width,)` or `()`, and then `sums` rows to add up.
     """
 
     name: str
-    body: Callable[[Tiling, Sequence[Value]], Sequence[Value]]
-    width: int
+    body: Callable[[Sequence[Value]], Sequence[Value]]
+    tiling: Tiling
     outputs: Sequence[jax.ShapeDtypeStruct]
     sums: int = 0
 
     def __call__(self, own: Sequence[Array], shared: Sequence[Array] = ()) -> list[Array]:
-        """The outputs and the sums, from `own` `[rows]` or `[rows, width]`, `shared` `[width]`."""
+        """The outputs and the sums. Each group of rows has its own shared rows and sums.
 
-        @jax.custom_batching.custom_vmap
-        def in_groups(*arrays: Array) -> list[Array]:
-            return self._launch(arrays[: len(own)], arrays[len(own) :])
-
-        # Pallas would map the batch to a second axis of the grid, which CUDA caps at 65,535.
-        @in_groups.def_vmap
-        def _more_groups(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-            full = [
-                x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
-                for x, is_batched in zip(arrays, batched, strict=True)
-            ]
-            groups = full[0].shape[:2]
-            results = in_groups(*(x.reshape(math.prod(groups), *x.shape[2:]) for x in full))
-            return [y.reshape(*groups, *y.shape[1:]) for y in results], [True] * len(results)
-
-        return [y[0] for y in in_groups(*(x[None] for x in (*own, *shared)))]
-
-    def _launch(self, own: Sequence[Array], shared: Sequence[Array]) -> list[Array]:
-        """Every array has a leading axis of groups, each with its own shared rows and sums."""
+        `own` arrays are `[groups, rows]` or `[groups, rows, width]`, `shared` `[groups, width]`.
+        """
         groups, rows = own[0].shape[:2]
         if groups * rows > MAX_ROWS:
             raise ValueError(
                 f"{self.name}: `implementation` 'mosaic' takes at most {MAX_ROWS} rows on a "
                 f"device, got {groups * rows}"
             )
-        tiling = Tiling(self.width)
+        tiling = self.tiling
         block = _rows_per_block(groups * rows) if self.sums else 1
         blocks = pl.cdiv(rows, block)
         slots = (groups, blocks, tiling.count * tiling.size)
@@ -79,7 +61,7 @@ class RowKernel:
                 row = group, index * block + step
                 values = [_read(tiling, ref, row) for ref in refs[: len(own)]]
                 values += [_read(tiling, ref, (group,)) for ref in refs[len(own) : operands]]
-                results = self.body(tiling, values)
+                results = self.body(values)
                 written = zip(refs[operands : operands + outputs], results[:outputs], strict=True)
                 return _write(tiling, list(written), row, sums, results[outputs:], totals)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrules._backends.mosaic.launch import RowKernel
-from jaxrules._backends.mosaic.tiles import Tile, Tiling
+from jaxrules._backends.mosaic.tiles import STREAMED_TILE, Tile, Tiling
 from jaxrules._maths import soft_cap
 
 # The peak of nothing. It is finite, so that a logit of −inf can be subtracted from it.
@@ -21,10 +21,12 @@ _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 def top_and_rest(logits: Array, softcap: float | None) -> list[Array]:
-    """For each row of a matrix, the largest logit before capping, and `rest` after it."""
+    """From `[groups, rows, width]`, each row's top logit before capping and `rest` after it."""
     number = jax.ShapeDtypeStruct((), jnp.float32)
-    body = partial(_one_row, softcap=softcap)
-    return RowKernel("softmax_statistics", body, logits.shape[-1], [number, number])([logits])
+    # Nothing is read twice, so holding more than a tile would only use up registers.
+    tiling = Tiling(logits.shape[-1], resident_width=STREAMED_TILE)
+    body = partial(_one_row, tiling, softcap=softcap)
+    return RowKernel("softmax_statistics", body, tiling, [number, number])([logits])
 
 
 def _one_row(tiling: Tiling, operands: Sequence[Any], *, softcap: float | None) -> list[Array]:

@@ -38,9 +38,9 @@ def row_of(entries: Row) -> Row:
 class Tiling:
     """Equal tiles along a row. Loads cannot be masked, so a ragged last tile is moved back."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, resident_width: int = RESIDENT_WIDTH) -> None:
         self.width = width
-        self.resident = width <= RESIDENT_WIDTH
+        self.resident = width <= resident_width
         if not self.resident:
             self.size = STREAMED_TILE
         elif width % THREADS == 0:
