@@ -47,7 +47,8 @@ def row_statistics(
 
         (top, rest), _ = over_rows(lambda x, _: (top_and_rest(x, softcap), ()), logits, ())
         # XLA caps the top, as it caps every logit later: the dominant one must cancel exactly.
-        return merged_statistics(*map(jnp.atleast_1d, (soft_cap(top, softcap), rest)), across)
+        top = soft_cap(top, softcap)
+        return merged_statistics(jnp.atleast_1d(top), jnp.atleast_1d(rest), across)
 
     if implementation in (XLA, None):
         return plain(logits)

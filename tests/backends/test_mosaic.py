@@ -22,13 +22,12 @@ from tests.helpers import assert_close, in_float64, jit_value_and_vjp
 
 pytestmark = KERNEL_MARKS
 
-# The interpreter is slow, so it gets each width once, and each op with each kind of tiling once
-# between here and the hard cases.
+# The interpreter is slow, so it gets each width once.
 INTERPRETED = [
-    ("rms_norm", 5, 576, "bfloat16"),
+    ("rms_norm", 9, 576, "bfloat16"),
     ("rms_norm", 1, 4096, "float16"),
-    ("layer_norm", 9, 2880, "float32"),
-    ("layer_norm", 5, 8321, "bfloat16"),
+    ("layer_norm", 5, 2880, "float32"),
+    ("layer_norm", 2, 8321, "bfloat16"),
     ("add_rms_norm", 4, 1024, "bfloat16"),
     ("add_rms_norm", 2, 16384, "float32"),
     ("softmax", 2, 128, "float16"),

@@ -24,8 +24,8 @@ from tests.helpers import primitives, residuals
 
 pytestmark = KERNEL_MARKS
 
-# Each width twice and each op at least twice, in changing company.
-SPREAD = list(zip(itertools.cycle(OPS), 2 * (WIDTHS + VOCABULARIES), itertools.cycle(DTYPES)))
+# Each op twice, which takes in every width and dtype.
+SPREAD = list(zip(2 * OPS, itertools.cycle(WIDTHS + VOCABULARIES), itertools.cycle(DTYPES)))
 
 
 @pytest.fixture

@@ -88,7 +88,9 @@ def assert_same_when_sharded(call, f, specs):
     with running_kernels(mesh):
         arrays = jax.device_put(call.arrays, shardings)
         got = jax.jit(jax.value_and_grad(scalar(f), range(len(specs))))(*arrays)
-    assert_close(got, jax.jit(jax.value_and_grad(scalar(call.xla), range(len(specs))))(*call.arrays))
+    assert_close(
+        got, jax.jit(jax.value_and_grad(scalar(call.xla), range(len(specs))))(*call.arrays)
+    )
     for gradient, sharding in zip(got[1], shardings, strict=True):
         assert gradient.sharding.is_equivalent_to(sharding, gradient.ndim)
 

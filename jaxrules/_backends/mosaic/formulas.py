@@ -50,8 +50,9 @@ def _replay(tiling: Tiling, traced: Any, arguments: Sequence[Value]) -> list[Val
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
 
     def read(variable: Any) -> Value:
+        type_ = variable.aval
         if isinstance(variable, core.Literal):
-            return jnp.asarray(variable.val, variable.aval.dtype)
+            return jnp.asarray(variable.val, type_.dtype)
         return values[variable]
 
     for equation in jaxpr.eqns:
