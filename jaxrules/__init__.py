@@ -1,6 +1,7 @@
 """JAX ops with hand-written backward passes that read like the textbook."""
 
 from jaxrules import backward
+from jaxrules._check import assert_gradients, check
 from jaxrules._forward_mode import forward_mode
 from jaxrules._ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from jaxrules._ops.arithmetic import add, div, exp, log, mul, neg, pow, sub
@@ -20,6 +21,8 @@ from jaxrules._rule import Rule
 __version__ = "0.1.0"
 
 __all__ = [
+    "assert_gradients",
+    "check",
     "Rule",
     "add",
     "add_rms_norm",

@@ -1,0 +1,66 @@
+"""Checks any function's gradients against a reference, or against its own forward."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxrules._check.checker import Checker
+from jaxrules._check.report import Report
+
+
+def check(
+    f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | None = None, seed: int = 0
+) -> Report:
+    """Check the gradient of `f(*args)` with respect to every floating leaf of `args`.
+
+    The backward runs on a random cotangent twice. In float64, with every cast inside it lifted,
+    it must match the true derivative. In the arguments' own dtypes it must match that to within
+    rounding. At a kink, any convention passes. JAX's settings are left as they were.
+
+    Args:
+        f: A JAX function with pytree arguments and results, or a `Rule`. Fix options with
+            `functools.partial`.
+        *args: Its arguments. Integers, booleans, random keys, values that are not arrays, and a
+            rule's `constants` are passed along and not differentiated.
+        reference: The same function in plain JAX, whose values and gradients `f` must match. By
+            default a rule's own `reference`, or else the derivative of `f`'s forward.
+        seed: Chooses the cotangent.
+
+    Returns:
+        A report, which prints what is wrong. `.ok` is the verdict. Each of `.failures` has the
+        `.argument`'s name, the `.path` to the leaf within it, the worst `.index`, the `.actual`
+        and `.expected` values there, and the likely `.cause`.
+
+    Example:
+        >>> square = jax.custom_vjp(lambda x: x**2)
+        >>> square.defvjp(lambda x: (x**2, x), lambda x, dy: (dy * x,))
+        >>> report = jaxrules.check(square, jnp.arange(3.0))
+        >>> print(report.ok, report.failures[0].argument, report.failures[0].cause)
+        False x a constant factor: it is 0.5 times the true gradient
+    """
+    return Checker(f, args, reference).run(args, seed)
+
+
+def assert_gradients(
+    f: Callable[..., Any], *args: Any, reference: Callable[..., Any] | None = None, seed: int = 0
+) -> None:
+    """`check`, for tests.
+
+    Args:
+        f: As in `check`.
+        *args: As in `check`.
+        reference: As in `check`.
+        seed: As in `check`.
+
+    Returns:
+        None, if every gradient is right.
+
+    Raises:
+        AssertionError: With the report as its message.
+
+    Example:
+        >>> jaxrules.assert_gradients(jnp.tanh, jnp.linspace(-2, 2, 9, dtype=jnp.bfloat16))
+    """
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    report = check(f, *args, reference=reference, seed=seed)
+    if not report.ok:
+        raise AssertionError(str(report))

@@ -1,0 +1,220 @@
+"""Prepares a function for checking, once for any values of its arguments."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrules._check import arguments, passes, tolerances, widening
+from jaxrules._check.arguments import Arguments, Function
+from jaxrules._check.causes import blame_error
+from jaxrules._check.point import Point, random_factors
+from jaxrules._check.report import OUTPUT, Failure, Report
+from jaxrules._check.trial import Trial
+from jaxrules._dtypes import is_float
+from jaxrules._validation import as_integer, describe
+
+
+class Checker:
+    """Compiles on its first run. Later runs take arguments that differ only in arrays' values.
+
+    Given a `tolerance`, it holds the function as it runs on its device directly to the reference,
+    with no float64 run of its own and no allowance for ill-conditioning.
+    """
+
+    def __init__(
+        self,
+        f: Function,
+        args: Sequence[Any],
+        reference: Function | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"check: `f` must be a function, got {describe(f)}")
+        if reference is not None and not callable(reference):
+            raise TypeError(f"check: `reference` must be a function, got {describe(reference)}")
+        self._f, self._tolerance = f, tolerance
+        self._reference = arguments.declared_reference(f) if reference is None else reference
+        self._notes: list[str] = []
+        with passes.quiet():
+            self._layout = self._lay_out(args)
+            self._leaves = list(self._layout.floats.values())
+            self._outputs = _output_types(f, self._layout, args)
+        if not self._leaves:
+            raise ValueError(
+                "check: no argument has a floating leaf to differentiate. Write 1.0 for 1, and "
+                "pass the arrays after the function, as in check(f, x)"
+            )
+        if not any(map(is_float, self._outputs.values())):
+            raise ValueError(f"check: {arguments.name_of(f)} returns no floating array")
+        self._flat = self._layout.flatten(f)
+        self._own = passes.OwnPass(self._flat)
+        self._wide: tuple[passes.WidePass | None, passes.WidePass] | None = None
+        self._sample = args
+
+    def _lay_out(self, args: Sequence[Any]) -> Arguments:
+        """Differentiate every float but a rule's constants, and numbers that must stay static."""
+        layout, fixed = Arguments(self._f, args), set()
+        if layout.python_floats and _refuses(self._f, layout, args, layout.python_floats):
+            for i in layout.python_floats:
+                alone = Arguments(self._f, args, layout.python_floats - {i})
+                if _refuses(self._f, alone, args, {i}):
+                    fixed.add(i)
+                    self._notes.append(f"`{layout.floats[i]}` is static, and was not checked.")
+            layout = Arguments(self._f, args, fixed)
+        rule = arguments.rule_of(self._f)
+        for i, leaf in layout.floats.items():
+            # An op may give a gradient to an argument named like a constant: soft labels.
+            if (
+                rule
+                and leaf.argument in rule.constants
+                and _refuses(self._f, layout, args, {i}, True)
+            ):
+                fixed.add(i)
+        return Arguments(self._f, args, fixed)
+
+    def run(self, args: Sequence[Any], seed: int = 0) -> Report:
+        rng = np.random.default_rng(as_integer("check", "seed", seed, minimum=0))
+        with passes.quiet(), np.errstate(all="ignore"):
+            return self._run(args, rng)
+
+    def _run(self, args: Sequence[Any], rng: np.random.Generator) -> Report:
+        floats, others = self._layout.split(args)
+        if self._mismatches:
+            return Report(self._mismatches, self._subject)
+        dy = [_cotangent(rng, type_) for type_ in self._outputs.values()]
+        try:
+            y, gradients = self._own(floats, others, dy)
+        except Exception as error:  # the forward runs, so this is a fault of the backward
+            keys = list(self._layout.floats)
+            failures = blame_error(
+                error,
+                self._leaves,
+                floats,
+                lambda i: _refuses(self._f, self._layout, args, {keys[i]}, True),
+            )
+            return Report(tuple(failures), self._subject, _worst_error=np.inf)
+        if not all(np.isfinite(each).all() for each in y):  # a masked logit has no derivative
+            dy = [np.where(np.isfinite(each), d, 0) for each, d in zip(y, dy, strict=True)]
+            y, gradients = self._own(floats, others, dy)
+
+        formula, truth = self._wide = self._wide or self._widen(floats, others, dy)
+        dtype = widening.narrowest(self._forward_dtype, *(x.dtype for x in floats))
+        trial = Trial(
+            Point([np.asarray(x).astype(np.float64) for x in floats], others, dy),
+            self._leaves,
+            formula,
+            truth,
+            has_reference=self._reference is not None,
+            dtype=dtype,
+            tolerance=self._tolerance or tolerances.of_dtype(dtype),
+            rng=rng,
+        )
+        found = [trial.judge_output(i, path, y[i]) for i, path in enumerate(self._outputs)]
+        found += [trial.judge_gradient(i, gradients[i], x.dtype) for i, x in enumerate(floats)]
+        notes = [*self._notes, *self._precision_notes(floats, dtype, truth), *trial.notes]
+        return Report(tuple(filter(None, found)), self._subject, tuple(notes), trial.worst_error)
+
+    def _widen(
+        self, floats: list[Any], others: list[Any], dy: passes.Arrays
+    ) -> tuple[passes.WidePass | None, passes.WidePass]:
+        """The function's own formulas in float64, and what they are held to."""
+        source = self._flat if self._reference is None else self._layout.flatten(self._reference)
+        truth = passes.wide_pass(source, floats, others, dy, custom_rules=source is not self._flat)
+        if self._tolerance is not None:
+            return None, truth
+        return passes.wide_pass(self._flat, floats, others, dy, custom_rules=True), truth
+
+    @cached_property
+    def _forward_dtype(self) -> np.dtype:
+        """The narrowest float that the forward chooses. The backward may not choose a narrower."""
+        dtypes = [type_.dtype for type_ in self._outputs.values() if is_float(type_)]
+        with contextlib.suppress(*passes.NEEDS_VALUES):
+            jaxpr = jax.make_jaxpr(self._flat)(*self._layout.split(self._sample))
+            dtypes.append(widening.narrowest_written(jaxpr))
+        return widening.narrowest(*dtypes)
+
+    @cached_property
+    def _mismatches(self) -> tuple[Failure, ...]:
+        """How the output's layout differs from the reference's."""
+        if self._reference is None:
+            return ()
+        try:
+            wanted = _output_types(self._reference, self._layout, self._sample)
+        except Exception as error:
+            error.add_note("check: the reference raised this. It must take what the function does.")
+            raise
+        shapes = [{path: t.shape for path, t in each.items()} for each in (self._outputs, wanted)]
+        if list(shapes[0].values()) == list(shapes[1].values()):
+            return ()
+        ours, theirs = (", ".join(f"{p} {s}".strip() for p, s in each.items()) for each in shapes)
+        return (Failure(OUTPUT, "", f"a wrong shape: {ours}, but the reference gives {theirs}"),)
+
+    @property
+    def _subject(self) -> str:
+        names = list(dict.fromkeys(leaf.argument for leaf in self._leaves))
+        against = "its own forward" if self._reference is None else "the reference"
+        return f"{arguments.name_of(self._f)} with respect to {', '.join(names)}, against {against}"
+
+    def _precision_notes(
+        self, floats: list[Any], dtype: np.dtype, truth: passes.WidePass
+    ) -> list[str]:
+        notes = []
+        if dtype != widening.narrowest(*(x.dtype for x in floats)):
+            notes.append(f"the forward rounds to {dtype} inside, so that much error is allowed.")
+        if truth.evaluated != np.float64:
+            notes.append(
+                f"part of it could only be judged in {truth.evaluated}, so small errors may pass. "
+                "A `reference` in plain JAX avoids that."
+            )
+        return notes
+
+
+def _cotangent(rng: np.random.Generator, type_: Any) -> np.ndarray:
+    """In float64, with values that the output's dtype holds exactly."""
+    if not is_float(type_):
+        return np.zeros(type_.shape)
+    dy = random_factors(rng, type_.shape)
+    dy.flat[:1] = -np.abs(dy.flat[:1])  # so that a lone one shows a lost sign too
+    return dy.astype(type_.dtype).astype(np.float64)
+
+
+def _output_types(f: Function, layout: Arguments, args: Sequence[Any]) -> dict[str, Any]:
+    """The shape and dtype of each output leaf. If `f` cannot run, its error is the caller's."""
+    paths: list[str] = []
+
+    def run(floats: list[Any], others: list[Any]) -> list[Any]:
+        leaves = arguments.output_leaves(f(*layout.join(floats, others)))
+        paths[:] = leaves  # JAX would sort a dict
+        return list(leaves.values())
+
+    try:
+        types = jax.eval_shape(run, *layout.split(args))
+    except passes.NEEDS_VALUES:
+        types = run(*layout.split(args))
+    return dict(zip(paths, types, strict=True))
+
+
+def _refuses(
+    f: Function, layout: Arguments, args: Sequence[Any], keys: set[int], backward: bool = False
+) -> bool:
+    """Whether `f`, or else its `backward`, raises when only those leaves are differentiated."""
+    floats, others = layout.split(args)
+    given = dict(zip(layout.floats, floats, strict=True))
+
+    def run(moving: dict[int, Any]) -> list[Any]:
+        outputs = layout.flatten(f)(list((given | moving).values()), others)
+        return list(filter(is_float, outputs))
+
+    def differentiate(moving: dict[int, Any]) -> Any:
+        outputs, pull = jax.vjp(run, moving)
+        return pull(outputs)
+
+    try:
+        jax.eval_shape(differentiate if backward else run, {i: given[i] for i in keys})
+    except Exception:
+        return True
+    return False

@@ -1,0 +1,109 @@
+"""`jaxrules check`: verifies every rule and implementation on this device."""
+
+import argparse
+import sys
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from jaxrules._check.survey import TOLERANCES, Outcome, survey
+from jaxrules._check.variants import implementations
+from jaxrules._command import CommandError, unknown_name
+from jaxrules._registry import entries
+
+# For each op and implementation, the outcome in each dtype.
+Results = Mapping[tuple[str, str], Mapping[str, Outcome]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="the ops to check; by default all")
+    parser.add_argument(
+        "--dtype",
+        action="append",
+        choices=list(TOLERANCES),
+        help="a dtype to check, and may be repeated; by default all that the device has",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for name in arguments.ops:
+        if name not in entries:
+            raise CommandError(unknown_name("op", name, entries))
+    dtypes = _dtypes(arguments.dtype)
+    names = dict.fromkeys(arguments.ops or entries)
+    rows = [(name, each) for name in names for each in implementations(entries[name])]
+    results = {}
+    for done, (name, implementation) in enumerate(rows):
+        label = implementation or "default"
+        _show_progress(f"[{done + 1}/{len(rows)}] {name} ({label})")
+        results[name, label] = {d: survey(entries[name], implementation, d) for d in dtypes}
+        if rows[done + 1 : done + 2] != [] and rows[done + 1][0] != name:
+            jax.clear_caches()  # thousands of live executables would exhaust the memory maps
+    _show_progress("")
+
+    device = jax.local_devices()[0]
+    print(f"JAX {jax.__version__} on {device.device_kind}, against references in float64.")
+    print("Worst error of any output or gradient, relative to its largest entry:\n")
+    print(_table(results, dtypes), *_refusals(results), *_failures(results), sep="\n\n")
+    outcomes = [outcome for row in results.values() for outcome in row.values()]
+    failed = {name for (name, _), row in results.items() if any(o.failures for o in row.values())}
+    verdict = f"FAILED: {', '.join(sorted(failed))}" if failed else "All passed"
+    print(f"\n{verdict}. {sum(outcome.checked for outcome in outcomes):,} calls checked.")
+    return int(bool(failed))
+
+
+def _dtypes(chosen: Sequence[str] | None) -> list[str]:
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise CommandError("the references run on the CPU. Add cpu to JAX_PLATFORMS") from None
+    has_float64 = jax.default_backend() in ("cpu", "gpu")
+    available = [dtype for dtype in TOLERANCES if has_float64 or dtype != "float64"]
+    if not set(chosen or ()) <= set(available):
+        raise CommandError(f"a {jax.default_backend()} device has no float64")
+    return [dtype for dtype in available if dtype in (chosen or available)]
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r{text:<60}\r", end="", file=sys.stderr, flush=True)
+    elif text:
+        print(text, file=sys.stderr, flush=True)
+
+
+def _table(results: Results, dtypes: Sequence[str]) -> str:
+    rows = [["op", "implementation", *dtypes]]
+    rows += [[*key, *map(_cell, row.values())] for key, row in results.items()]
+    rows += [["allowed", "", *(f"{TOLERANCES[dtype]:.1e}" for dtype in dtypes)]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cell(outcome: Outcome) -> str:
+    if outcome.failures:
+        return f"{outcome.worst_error:.1e} FAIL" if outcome.checked else "FAIL"
+    if not outcome.checked:
+        return "not run"
+    calls = outcome.checked + len(outcome.refusals)
+    return f"{outcome.worst_error:.1e}" + f" ({outcome.checked}/{calls})" * bool(outcome.refusals)
+
+
+def _refusals(results: Results) -> list[str]:
+    ops_by_reason: dict[str, dict[str, None]] = defaultdict(dict)
+    for (name, implementation), row in results.items():
+        for outcome in row.values():
+            for reason in outcome.refusals[-1:]:  # the last call is the one that suits it best
+                ops_by_reason[f"{implementation}: {reason}"][name] = None
+    lines = [f"  {reason}\n    {', '.join(ops)}" for reason, ops in ops_by_reason.items()]
+    return ["\n".join(["Calls not run, which neither pass nor fail:", *lines])] if lines else []
+
+
+def _failures(results: Results) -> list[str]:
+    return [
+        f"{name} ({implementation}, {dtype}):\n{textwrap.indent(failure, '  ')}"
+        for (name, implementation), row in results.items()
+        for dtype, outcome in row.items()
+        for failure in outcome.failures
+    ]

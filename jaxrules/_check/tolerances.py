@@ -1,0 +1,41 @@
+"""How far apart two arrays may be."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrules._check.point import largest
+
+# For a formula in float64. It leaves room for constants typed to seven digits.
+FORMULA = 1e-6
+
+
+def of_dtype(dtype: Any) -> float:
+    """For a computation in `dtype`, relative to the largest entry."""
+    epsilon = float(jnp.finfo(dtype).eps)
+    return max(FORMULA, (256 if np.dtype(dtype).itemsize >= 4 else 4) * epsilon)
+
+
+def for_formula(expected: np.ndarray, dtype: Any) -> np.ndarray:
+    """The error allowed in each entry. In pure float64, small entries count too."""
+    if dtype != np.float64:
+        return np.full(expected.shape, of_dtype(dtype) * largest(expected))
+    sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
+    return np.asarray(FORMULA * (sizes + sizes.sum() / max(sizes.size, 1)))
+
+
+def underflow(dtype: Any) -> float:
+    """The absolute error of the smallest numbers. XLA flushes subnormals, except in float16."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return 0.0
+    info = jnp.finfo(dtype)
+    return 4 * float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
+
+
+def errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each entry's absolute error: infinite at a NaN, and 0 where `expected` is unknown."""
+    wide = actual.astype(np.float64)
+    rounded = expected.astype(actual.dtype).astype(np.float64)
+    agreed = np.isnan(expected) | (np.isinf(wide) & (wide == rounded))
+    return np.where(np.isnan(wide), np.inf, np.where(agreed, 0, np.abs(wide - expected)))

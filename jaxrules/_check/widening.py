@@ -1,0 +1,140 @@
+"""Runs a jaxpr in float64, whatever it casts to inside, and without its custom derivatives."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.sharding import NamedSharding
+
+from jaxrules._dtypes import is_float
+
+FLOAT64 = np.dtype(np.float64)
+
+# These only call their jaxpr. Dropping the wrapper also drops a custom derivative.
+_CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+_CONTROL_FLOW = {"scan", "while", "cond"}
+# These change the derivative or the precision, but not the value on paper.
+_IDENTITIES = {"stop_gradient", "reduce_precision"}
+# These are written for one dtype.
+_FOREIGN = {"bitcast_convert_type", "ffi_call", "pure_callback", "io_callback", "debug_callback"}
+
+
+def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
+    """The outputs of a jaxpr, closed or not, for float64 `args`. It needs `jax.enable_x64`."""
+    body, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    values = dict(
+        zip([*body.constvars, *body.invars], [*map(_portable, consts), *args], strict=True)
+    )
+
+    def read(atom: Any) -> Any:
+        if isinstance(atom, core.Literal):
+            return np.asarray(atom.val, atom.aval.dtype).astype(_wide(atom.aval.dtype))
+        return _cast(values[atom], atom.aval, wide=True)
+
+    for equation in body.eqns:
+        with equation.ctx.manager:
+            results = _apply(equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def _apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in _IDENTITIES:
+        return operands
+    if primitive.name in _CALLS:
+        return evaluate(next(iter(filter(_is_jaxpr, params.values()))), *operands)
+    if _is_sealed(equation):
+        pairs = zip(operands, equation.invars, strict=True)
+        operands = [_cast(x, atom.aval, wide=False) for x, atom in pairs]
+    else:
+        params = {name: _widen_parameter(value) for name, value in params.items()}
+    result = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return result if primitive.multiple_results else [result]
+
+
+def _is_sealed(equation: Any) -> bool:
+    """Whether it can only run in the dtypes that it was traced with."""
+    name = equation.primitive.name
+    if name in _CALLS | _CONTROL_FLOW or name.startswith("scatter"):
+        return False
+    return name in _FOREIGN or any(True for _ in core.jaxprs_in_params(equation.params))
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def _widen_parameter(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return _wide(value)
+    if isinstance(value, tuple) and value and all(map(_is_jaxpr, value)):
+        return tuple(map(_widen_parameter, value))
+    if not _is_jaxpr(value):
+        return value
+    types = [atom.aval for atom in getattr(value, "jaxpr", value).invars]
+    types = [t.update(dtype=_wide(t.dtype)) if hasattr(t, "dtype") else t for t in types]
+    widened = jax.make_jaxpr(partial(evaluate, value))(*types)
+    return widened if isinstance(value, core.ClosedJaxpr) else widened.jaxpr
+
+
+def _wide(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype(np.complex128)
+    return FLOAT64 if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _cast(x: Any, type_: Any, *, wide: bool) -> Any:
+    if not hasattr(type_, "dtype"):
+        return x
+    dtype = _wide(type_.dtype) if wide else type_.dtype
+    return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)
+
+
+def _portable(const: Any) -> Any:
+    """A captured array, freed from its accelerator."""
+    if isinstance(const, jax.core.Tracer) or not isinstance(const, jax.Array):
+        return const
+    if isinstance(const.sharding, NamedSharding):
+        return const
+    return const if jnp.issubdtype(const.dtype, jax.dtypes.extended) else np.asarray(const)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def narrowest(*dtypes: Any) -> np.dtype:
+    return max((FLOAT64, *map(np.dtype, dtypes)), key=lambda dtype: float(jnp.finfo(dtype).eps))
+
+
+def _float_dtypes(atoms: Sequence[Any]) -> set[np.dtype]:
+    return {atom.aval.dtype for atom in atoms if is_float(atom.aval)}
+
+
+def narrowest_written(jaxpr: Any) -> np.dtype:
+    """The least precise float that `jaxpr` holds anything in."""
+    return narrowest(*{d for e in _equations(jaxpr) for d in _float_dtypes(e.outvars)})
+
+
+def narrowest_evaluated(jaxpr: Any) -> np.dtype:
+    """The least precise float that `evaluate` still has to round to."""
+    dtypes: set[np.dtype] = set()
+    for equation in filter(_is_sealed, _equations(jaxpr)):
+        if _float_dtypes(equation.invars) and equation.outvars:
+            dtypes |= _float_dtypes([*equation.invars, *equation.outvars])
+            dtypes |= set(map(narrowest_written, core.jaxprs_in_params(equation.params)))
+    return narrowest(*dtypes)
+
+
+def needs_own_dtypes(jaxpr: Any) -> bool:
+    """Whether tracing in float64 changes the function: other random numbers, another callback."""
+    names = {equation.primitive.name for equation in _equations(jaxpr)}
+    return bool(names & {"random_bits", "threefry2x32", "pure_callback", "io_callback", "ffi_call"})
