@@ -1,15 +1,18 @@
 """Reads a rule's two functions, and explains what is wrong with them."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrules._validation import describe
+from jaxrules._dtypes import is_float
+from jaxrules._validation import as_array, describe
 
 OUTPUT = "y"
 SHAPE_SUFFIX = "_shape"
@@ -23,10 +26,50 @@ class Parameters:
     options: tuple[str, ...]
 
 
+def check_settings(rule: Any, reference: Any, notes: Any) -> None:
+    if not isinstance(rule, str):
+        raise TypeError(f"Rule: `name` must be a string, got {describe(rule)}")
+    if not isinstance(notes, str):
+        raise TypeError(f"{rule}: `notes` must be a string, got {describe(notes)}")
+    if reference is not None and not callable(reference):
+        raise TypeError(f"{rule}: `reference` must be a function, got {describe(reference)}")
+
+
+def constant_names(rule: str, constants: Any) -> tuple[str, ...]:
+    several = isinstance(constants, Iterable) and not isinstance(constants, str)
+    names = tuple(constants) if several else (constants,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{rule}: `constants` must hold parameters' names, as in constants=('labels',), got "
+            f"{describe(constants)}"
+        )
+    return names
+
+
+def dtype_function(rule: str, given: Any, inputs: tuple[str, ...]) -> Callable[..., Any]:
+    """`output_dtype` as a function of the inputs, also if it came as fixed dtypes."""
+    with contextlib.suppress(TypeError, ValueError):
+        if callable(given) and not isinstance(given, type):
+            inspect.signature(given).bind(*inputs)
+            return given
+        if given is not None:
+            dtypes = jax.tree.map(jnp.dtype, given)
+            return lambda *_: jax.tree.map(jax.dtypes.canonicalize_dtype, dtypes)
+    raise TypeError(
+        f"{rule}: `output_dtype` must be a dtype, or a function from {_listed(inputs)} to one, "
+        f"got {describe(given)}"
+    )
+
+
 def parameters_of(rule: str, role: str, function: Callable[..., Any]) -> Parameters:
     if not callable(function):
         raise TypeError(f"{rule}: `{role}` must be a function, got {describe(function)}")
-    found = inspect.signature(function).parameters.values()
+    try:
+        found = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise TypeError(
+            f"{rule}: {role} has no signature to read names from. Wrap it in a def or a lambda"
+        ) from None
     for each in found:
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             raise TypeError(
@@ -51,10 +94,21 @@ def check_names(
             )
     if set(forward.arrays) <= set(constants):
         raise ValueError(f"{rule}: `constants` names every array; leave one to differentiate")
-    if backward.arrays[0] in (*forward.arrays, OUTPUT):
+    for name in forward.arrays:
+        if name + SHAPE_SUFFIX in forward.arrays:
+            raise ValueError(
+                f"{rule}: in backward, `{name}{SHAPE_SUFFIX}` means the shape of `{name}`. Give "
+                "forward's array of that name another"
+            )
+    if (first := backward.arrays[0]) in (*forward.arrays, OUTPUT):
+        swapped = forward.arrays[0] == "dy"
         raise TypeError(
-            f"{rule}: {role}'s first parameter receives the cotangent, but it is named "
-            f"`{backward.arrays[0]}`. Write {role}(dy, {backward.arrays[0]}, ...)"
+            f"{rule}: {role}'s first parameter receives the cotangent, but it is named `{first}`. "
+            + (
+                "The order is Rule(forward, backward)"
+                if swapped
+                else f"Write {role}(dy, {first}, ...)"
+            )
         )
     for name in backward.options:
         if name not in forward.options:
@@ -67,24 +121,85 @@ def check_names(
             raise TypeError(f"{rule}: `{name}` is an option; put it after a `*` in {role} too")
 
 
+def as_input(rule: str, name: str, value: Any, constants: Collection[str]) -> Array | None:
+    if value is None or (name in constants and is_key(value)):
+        return value
+    try:
+        return as_array(rule, name, value)
+    except TypeError as error:
+        if is_key(value):
+            error.add_note(f"{rule}: to take a random key, declare constants=('{name}',).")
+        elif isinstance(value, str) or callable(value):
+            error.add_note(f"{rule}: if `{name}` is an option, put it after a `*` in forward.")
+        elif isinstance(value, dict):
+            error.add_note(f"{rule}: a rule takes no pytrees. Give each array its own parameter.")
+        raise
+
+
+def is_key(value: Any) -> bool:
+    return _is_array(value) and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+@contextlib.contextmanager
+def with_advice(rule: str, role: str, dy: Any = None) -> Iterator[None]:
+    """Adds a note to the errors that mistakes in a declaration cause inside its functions."""
+    try:
+        yield
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        error.add_note(
+            f"{rule}: {role}'s positional parameters are traced arrays. Put an axis, a size or a "
+            "flag after a `*` to make it an option, and branch on arrays with jnp.where."
+        )
+        raise
+    except jax.errors.TracerArrayConversionError as error:
+        error.add_note(f"{rule}: {role} is traced. Write it with jax.numpy, not NumPy.")
+        raise
+    except (TypeError, AttributeError) as error:
+        if isinstance(dy, tuple) and "tuple" in str(error):
+            error.add_note(
+                f"{rule}: forward has {len(dy)} outputs, so the cotangent is a tuple of "
+                f"{len(dy)}. To save an array instead, use a dict: `return y, {{'name': array}}`."
+            )
+        raise
+
+
 def split_result(rule: str, result: Any, inputs: Collection[str]) -> tuple[Any, dict[str, Array]]:
     """Forward's output, and the statistics that it offers to the backward."""
     statistics: dict[str, Array] = {}
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
         result, statistics = result
     outputs = result if isinstance(result, tuple) else (result,)
-    if not outputs or not all(map(_is_array, [*outputs, *statistics.values()])):
+    if not outputs or not all(map(_is_array, outputs)):
         raise TypeError(
             f"{rule}: forward must return an array, a tuple of arrays, or either with a dict of "
             f"arrays to save, as in `return y, {{'rstd': rstd}}`; got {describe(result)}"
         )
-    for name in statistics:
-        if name in inputs or name == OUTPUT:
+    if any(map(jnp.iscomplexobj, outputs)):
+        raise TypeError(f"{rule}: forward's output is complex. Return `y.real, y.imag` instead")
+    for name, value in statistics.items():
+        if name in inputs or name == OUTPUT or name in (each + SHAPE_SUFFIX for each in inputs):
             raise ValueError(
-                f"{rule}: forward saves `{name}`, a name that an input or the output has. Drop "
-                "it from the dict: backward gets those by naming them"
+                f"{rule}: forward saves `{name}`, a name that an input, its shape or the output "
+                "has. Drop it from the dict: backward gets those by naming them"
+            )
+        if not _is_array(value):
+            raise TypeError(
+                f"{rule}: forward can only save arrays, but `{name}` is {describe(value)}. For "
+                f"sizes, let backward name an input's shape as `<input>{SHAPE_SUFFIX}`"
             )
     return result, statistics
+
+
+def output_dtypes(rule: str, y: Any, declared: Any) -> Any:
+    """One dtype for each output. Beside a float, an index or a mask stays what it is."""
+    if isinstance(y, tuple) and not isinstance(declared, tuple):
+        return tuple(declared if is_float(each) else each.dtype for each in y)
+    if jax.tree.structure(y) != jax.tree.structure(declared):
+        raise TypeError(
+            f"{rule}: forward has {len(jax.tree.leaves(y))} outputs, so `output_dtype` must give "
+            f"one dtype, or one for each; got {declared}"
+        )
+    return declared
 
 
 def check_saved(rule: str, wanted: Iterable[str], available: Mapping[str, Any]) -> None:
@@ -93,16 +208,23 @@ def check_saved(rule: str, wanted: Iterable[str], available: Mapping[str, Any]) 
             raise TypeError(
                 f"{rule}: backward asks for `{name}`, but can only have {_listed(available)}, or "
                 f"an input's shape as `<input>{SHAPE_SUFFIX}`. To save it, end forward with "
-                f"`return y, {{'{name}': {name}}}`"
+                f"`return y, {{'{name}': {name}}}`. The cotangent is backward's first parameter, "
+                "and for several outputs it is one tuple"
             )
 
 
 def name_gradients(rule: str, result: Any, names: tuple[str, ...]) -> dict[str, Array | None]:
     gradients = tuple(result) if isinstance(result, tuple | list) else (result,)
-    if len(gradients) != len(names):
+    if len(gradients) != len(names) or isinstance(result, dict):
+        fix = "List arrays that have no gradient in `constants=`, and put options after a `*`"
+        if len(gradients) > len(names):
+            fix = "Constants and options get no entry, not even None"
+        if result is None or isinstance(result, dict):
+            fix = f"End it with `return {', '.join('d' + name for name in names)}`"
+        got = describe(result) if result is None or isinstance(result, dict) else len(gradients)
         raise TypeError(
-            f"{rule}: backward must return one gradient for each of {_listed(names)}, got "
-            f"{len(gradients)}. List arrays that have no gradient in `constants=`"
+            f"{rule}: backward must return one gradient for each of {_listed(names)}, got {got}. "
+            + fix
         )
     return dict(zip(names, gradients, strict=True))
 
@@ -113,12 +235,14 @@ def check_gradient(rule: str, name: str, gradient: Any, shape: tuple[int, ...]) 
             f"{rule}: backward returned {describe(gradient)} for the floating array `{name}`. "
             "Return its gradient, or list it in `constants=` to make asking for one an error"
         )
+    if jnp.iscomplexobj(gradient):
+        raise TypeError(f"{rule}: backward's gradient for `{name}` is complex. Return its `.real`")
     sizes = zip(gradient.shape[::-1], shape[::-1], strict=False)
     if gradient.ndim < len(shape) or any(want not in (1, have) for have, want in sizes):
         raise ValueError(
             f"{rule}: backward's gradient for `{name}` must have shape {shape}, or one that "
             f"{shape} broadcasts to, got {gradient.shape}. Check the order of the gradients, "
-            "and look for a missing transpose or broadcast"
+            f"and look for a missing transpose or jnp.broadcast_to(..., {name}{SHAPE_SUFFIX})"
         )
 
 

@@ -17,7 +17,7 @@ from jaxrules import _declaration as declaration
 from jaxrules._declaration import OUTPUT, SHAPE_SUFFIX
 from jaxrules._dtypes import at_least_float32, cast, is_float, is_half, promoted_float
 from jaxrules._sharding import mesh_of, vary_like, vary_over, with_auto_axes
-from jaxrules._validation import as_array, describe
+from jaxrules._validation import describe
 
 Arrays = dict[str, Any]
 SCOPE_PREFIX = "jaxrules."
@@ -68,8 +68,8 @@ class Rule:
         notes: Conventions that a reader should know, such as the gradient at a kink.
         constants: Names of inputs that have no gradient, such as labels and masks. They arrive
             as they were passed. Differentiating with respect to one raises.
-        output_dtype: Maps the other inputs to the output's dtype. By default JAX's promotion,
-            to a float.
+        output_dtype: The output's dtype, or a function from the other inputs to it. A tuple gives
+            one for each output. By default JAX's promotion, to a float.
         widen: Whether half-precision arrays arrive as float32. Turn it off for matrix products,
             and accumulate with `preferred_element_type` instead.
 
@@ -98,17 +98,17 @@ class Rule:
         textbook: Callable[..., Any] | None = None,
         notes: str = "",
         constants: Iterable[str] = (),
-        output_dtype: Callable[..., Any] = promoted_float,
+        output_dtype: Any = promoted_float,
         widen: bool = True,
     ) -> None:
         self.name = name or getattr(forward, "__name__", "rule").removesuffix("_forward")
+        declaration.check_settings(self.name, reference, notes)
         self.forward = forward
         self.backward = backward
         self.reference = reference
         self.textbook = textbook
         self.notes = inspect.cleandoc(notes)
-        self.constants = (constants,) if isinstance(constants, str) else tuple(constants)
-        self._output_dtype = output_dtype
+        self.constants = declaration.constant_names(self.name, constants)
         self._widen = widen
 
         self._forward_names = declaration.parameters_of(self.name, "forward", forward)
@@ -117,6 +117,9 @@ class Rule:
             self._read_backward("textbook", textbook)
         self._inputs = self._forward_names.arrays
         self._differentiable = tuple(n for n in self._inputs if n not in self.constants)
+        self._output_dtype = declaration.dtype_function(
+            self.name, output_dtype, self._differentiable
+        )
         self._shapes = {name + SHAPE_SUFFIX: name for name in self._inputs}
         self._saved = tuple(n for n in self._backward_names.arrays[1:] if n not in self._shapes)
         self._signature = inspect.signature(forward)
@@ -160,7 +163,7 @@ class Rule:
         bound.apply_defaults()
         given = bound.arguments
         inputs = [
-            None if given[n] is None else as_array(self.name, n, given[n]) for n in self._inputs
+            declaration.as_input(self.name, n, given[n], self.constants) for n in self._inputs
         ]
         if all(given[name] is None for name in self._differentiable):
             raise TypeError(f"{self.name}: `{self._differentiable[0]}` must be an array, got None")
@@ -238,17 +241,14 @@ class Rule:
         except (TypeError, ValueError, IndexError) as error:
             self._note_promotions(error, inputs)
             raise
-        dtypes = call.output_dtype
-        if isinstance(y, tuple) and not isinstance(dtypes, tuple):
-            dtypes = (dtypes,) * len(y)
-        rounded = jax.tree.map(cast, y, dtypes)
+        rounded = jax.tree.map(cast, y, declaration.output_dtypes(self.name, y, call.output_dtype))
         # A statistic that is one of the outputs is that array, not a wider copy of it.
         outputs = dict(zip(map(id, jax.tree.leaves(y)), jax.tree.leaves(rounded), strict=True))
         return rounded, {name: outputs.get(id(x), x) for name, x in statistics.items()}
 
     def _call_forward(self, call: Call, inputs: Arrays) -> tuple[Any, Arrays]:
         options = {name: call.options[name] for name in self._forward_names.options}
-        with jax.numpy_rank_promotion("allow"):
+        with jax.numpy_rank_promotion("allow"), declaration.with_advice(self.name, "forward"):
             result = self.forward(*(inputs[name] for name in self._inputs), **options)
         return declaration.split_result(self.name, result, self._inputs)
 
@@ -261,11 +261,10 @@ class Rule:
         """The gradients as `backward` returns them: not yet summed back or rounded."""
         cotangent, *wanted = self._backward_names.arrays
         values = self._widened(call, saved | {cotangent: dy})
-        values |= {
-            key: call.types[name].shape for key, name in self._shapes.items() if key in wanted
-        }
+        shapes = {name: each.shape for name, each in call.types.items()}
+        values |= {key: shapes.get(name) for key, name in self._shapes.items() if key in wanted}
         options = {name: call.options[name] for name in self._backward_names.options}
-        with jax.numpy_rank_promotion("allow"):
+        with jax.numpy_rank_promotion("allow"), declaration.with_advice(self.name, "backward", dy):
             result = self.backward(*(values[name] for name in (cotangent, *wanted)), **options)
         return declaration.name_gradients(self.name, result, self._differentiable)
 
@@ -317,7 +316,8 @@ def _batched_together(y: Any, inputs: tuple[Array | None, ...]) -> Any:
     """
     if not isinstance(y, tuple):
         return y
-    link = jnp.stack([jnp.any(x) for x in inputs if x is not None]).any()
+    data = [jax.random.key_data(x) if declaration.is_key(x) else x for x in inputs if x is not None]
+    link = jnp.stack([jnp.any(x) for x in data]).any()
     return tuple(jnp.where(link, each, each) for each in y)
 
 

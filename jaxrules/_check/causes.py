@@ -108,14 +108,17 @@ def _transpose(e: Evidence) -> Iterator[str]:
         if e.matches(np.swapaxes(e.expected, *axes).reshape(e.actual.shape)):
             yield f"a transpose: it is the true gradient with axes {axes} swapped"
     for i, x in enumerate(e.point.x):
-        if x.ndim > 1 and x.shape[-1] == x.shape[-2]:
-            if e.matches(e.point.with_leaf(i, x.mT).gradients(e.truth)[e.leaf]):
-                yield f"a transpose of `{e.leaves[i]}` is missing, or is one too many"
+        if _is_square(x) and e.matches(e.point.with_leaf(i, x.mT).gradients(e.truth)[e.leaf]):
+            yield f"a transpose of `{e.leaves[i]}` is missing, or is one too many"
     if e.actual.ndim == 2 and e.matches(e.expected.reshape(e.actual.shape[::-1]).T):
         yield "a transpose where a reshape was meant"
-    turned = [dy.mT if dy.ndim > 1 and dy.shape[-1] == dy.shape[-2] else dy for dy in e.point.dy]
+    turned = [dy.mT if _is_square(dy) else dy for dy in e.point.dy]
     if e.matches(replace(e.point, dy=turned).gradients(e.truth)[e.leaf]):
         yield "a transpose of the cotangent is missing, or is one too many"
+
+
+def _is_square(x: np.ndarray) -> bool:
+    return x.ndim > 1 and x.shape[-1] == x.shape[-2]
 
 
 def _extent(e: Evidence) -> str:

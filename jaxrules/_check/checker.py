@@ -52,7 +52,8 @@ class Checker:
             raise ValueError(f"check: {arguments.name_of(f)} returns no floating array")
         self._flat = self._layout.flatten(f)
         self._own = passes.OwnPass(self._flat)
-        self._wide: tuple[passes.WidePass | None, passes.WidePass] | None = None
+        self._formula: passes.WidePass | None = None
+        self.truth: passes.WidePass | None = None
         self._sample = args
 
     def _lay_out(self, args: Sequence[Any]) -> Arguments:
@@ -84,7 +85,7 @@ class Checker:
     def _run(self, args: Sequence[Any], rng: np.random.Generator) -> Report:
         floats, others = self._layout.split(args)
         if self._mismatches:
-            return Report(self._mismatches, self._subject)
+            return Report(self._mismatches, self._subject, _worst_error=np.inf)
         dy = [_cotangent(rng, type_) for type_ in self._outputs.values()]
         try:
             y, gradients = self._own(floats, others, dy)
@@ -101,7 +102,7 @@ class Checker:
             dy = [np.where(np.isfinite(each), d, 0) for each, d in zip(y, dy, strict=True)]
             y, gradients = self._own(floats, others, dy)
 
-        formula, truth = self._wide = self._wide or self._widen(floats, others, dy)
+        formula, truth = self._widen(floats, others, dy)
         dtype = widening.narrowest(self._forward_dtype, *(x.dtype for x in floats))
         trial = Trial(
             Point([np.asarray(x).astype(np.float64) for x in floats], others, dy),
@@ -122,11 +123,13 @@ class Checker:
         self, floats: list[Any], others: list[Any], dy: passes.Arrays
     ) -> tuple[passes.WidePass | None, passes.WidePass]:
         """The function's own formulas in float64, and what they are held to."""
-        source = self._flat if self._reference is None else self._layout.flatten(self._reference)
-        truth = passes.wide_pass(source, floats, others, dy, custom_rules=source is not self._flat)
-        if self._tolerance is not None:
-            return None, truth
-        return passes.wide_pass(self._flat, floats, others, dy, custom_rules=True), truth
+        if self.truth is None:
+            given = self._reference is not None
+            source = self._layout.flatten(self._reference or self._f)
+            self.truth = passes.wide_pass(source, floats, others, dy, custom_rules=given)
+        if self._formula is None and self._tolerance is None:
+            self._formula = passes.wide_pass(self._flat, floats, others, dy, custom_rules=True)
+        return self._formula, self.truth
 
     @cached_property
     def _forward_dtype(self) -> np.dtype:

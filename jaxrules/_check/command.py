@@ -1,6 +1,8 @@
 """`jaxrules check`: verifies every rule and implementation on this device."""
 
 import argparse
+import itertools
+import shutil
 import sys
 import textwrap
 from collections import defaultdict
@@ -9,8 +11,9 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from jaxrules._check.survey import TOLERANCES, Outcome, survey
-from jaxrules._check.variants import implementations
+from jaxrules._check.variants import calls
 from jaxrules._command import CommandError, unknown_name
+from jaxrules._examples import Example
 from jaxrules._registry import entries
 
 # For each op and implementation, the outcome in each dtype.
@@ -33,14 +36,17 @@ def run(arguments: argparse.Namespace) -> int:
             raise CommandError(unknown_name("op", name, entries))
     dtypes = _dtypes(arguments.dtype)
     names = dict.fromkeys(arguments.ops or entries)
-    rows = [(name, each) for name in names for each in implementations(entries[name])]
+    total, counter = sum(len(calls(entries[name])) for name in names), itertools.count(1)
     results = {}
-    for done, (name, implementation) in enumerate(rows):
-        label = implementation or "default"
-        _show_progress(f"[{done + 1}/{len(rows)}] {name} ({label})")
-        results[name, label] = {d: survey(entries[name], implementation, d) for d in dtypes}
-        if rows[done + 1 : done + 2] != [] and rows[done + 1][0] != name:
+    for name in names:
+
+        def announce(example: Example, name: str = name) -> None:
+            _show_progress(f"[{next(counter)}/{total}] {name}: {example}")
+
+        if results:
             jax.clear_caches()  # thousands of live executables would exhaust the memory maps
+        for implementation, row in survey(entries[name], dtypes, announce).items():
+            results[name, implementation or "default"] = row
     _show_progress("")
 
     device = jax.local_devices()[0]
@@ -68,7 +74,8 @@ def _dtypes(chosen: Sequence[str] | None) -> list[str]:
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r{text:<60}\r", end="", file=sys.stderr, flush=True)
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\r{text:<{width}.{width}}\r", end="", file=sys.stderr, flush=True)
     elif text:
         print(text, file=sys.stderr, flush=True)
 
@@ -83,7 +90,7 @@ def _table(results: Results, dtypes: Sequence[str]) -> str:
 
 def _cell(outcome: Outcome) -> str:
     if outcome.failures:
-        return f"{outcome.worst_error:.1e} FAIL" if outcome.checked else "FAIL"
+        return f"FAIL {outcome.worst_error:.1e}"
     if not outcome.checked:
         return "not run"
     calls = outcome.checked + len(outcome.refusals)

@@ -1,9 +1,9 @@
 """Holds one of the library's ops, on the default device, to its reference in float64."""
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,9 @@ import numpy as np
 from jax.sharding import AxisType
 
 from jaxrules._check.checker import Checker
-from jaxrules._check.variants import calls
+from jaxrules._check.passes import WidePass
+from jaxrules._check.report import Report
+from jaxrules._check.variants import calls, implementations
 from jaxrules._dtypes import is_float
 from jaxrules._examples import Example
 from jaxrules._registry import Entry
@@ -32,66 +34,82 @@ class Outcome:
     refusals: list[str] = field(default_factory=list)
 
 
-def survey(entry: Entry, implementation: str | None, dtype: str) -> Outcome:
-    outcome = Outcome()
-    with jax.enable_x64(dtype == "float64"):
-        for example in calls(entry):
+def survey(
+    entry: Entry, dtypes: Sequence[str], announce: Callable[[Example], None]
+) -> dict[str | None, dict[str, Outcome]]:
+    """The outcomes, by implementation and dtype. `announce` is told of each call as it starts."""
+    outcomes = {each: {dtype: Outcome() for dtype in dtypes} for each in implementations(entry)}
+    for example in calls(entry):
+        announce(example)
+        call = _Call(entry, example)
+        for implementation, dtype in itertools.product(outcomes, dtypes):
+            outcome = outcomes[implementation][dtype]
             try:
-                _check_call(entry, example, implementation, dtype, outcome)
-            except Exception as error:  # one op that crashes on this device must not hide the rest
-                outcome.failures.append(f"{example}\n{type(error).__name__}: {error}")
-    return outcome
+                report = call.check(implementation, dtype)
+            except Exception as error:  # an op that crashes on this device must not hide the rest
+                if implementation not in (None, "xla") and _is_refusal(error):
+                    outcome.refusals.append(str(error).removeprefix(f"{entry.rule.name}: "))
+                else:
+                    outcome.worst_error = np.inf
+                    outcome.failures.append(f"{example}\n{type(error).__name__}: {error}")
+            else:
+                outcome.checked += 1
+                outcome.worst_error = max(outcome.worst_error, report._worst_error)
+                outcome.failures += [f"{example}\n{failure}" for failure in report.failures]
+    return outcomes
 
 
-def _check_call(
-    entry: Entry, example: Example, implementation: str | None, dtype: str, outcome: Outcome
-) -> None:
-    drawn = example.draw(jnp.dtype(dtype))
-    arrays = {name: x for name, x in drawn.items() if isinstance(x, np.ndarray)}
-    options = {name: x for name, x in drawn.items() if name not in arrays}
-    options.pop("implementation", None)
-    chosen = {} if implementation is None else {"implementation": implementation}
-    # Cross-entropy's labels are a constant only when they are integers.
-    constants = set(entry.rule.constants) - {"labels"}
-    fixed = {n: arrays.pop(n) for n in list(arrays) if n in constants and is_float(arrays[n])}
-
-    def op(*values: Any) -> Any:
-        with _on_one_device():
-            return entry.op(**dict(zip(arrays, values, strict=True)), **fixed, **options, **chosen)
-
-    def reference(*values: Any) -> Any:
-        assert entry.rule.reference is not None
-        like = next(filter(is_float, values))
-        given = {name: jnp.asarray(x).astype(like.dtype) for name, x in fixed.items()}
-        return entry.rule.reference(**dict(zip(arrays, values, strict=True)), **given, **options)
-
-    kind = inspect.Parameter.POSITIONAL_ONLY
-    vars(op).update(__signature__=inspect.Signature([inspect.Parameter(n, kind) for n in arrays]))
-    args = tuple(arrays.values())
-    try:
-        checker = Checker(op, args, reference, TOLERANCES[dtype])
-    except ValueError as error:
-        if implementation in (None, "xla"):  # these always run
-            raise
-        outcome.refusals.append(str(error).removeprefix(f"{entry.rule.name}: "))
-        return
-    report = checker.run(args)
-    outcome.checked += 1
-    outcome.worst_error = max(outcome.worst_error, report._worst_error)
-    outcome.failures += [f"{example}\n{failure}" for failure in report.failures]
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, ValueError) and "`implementation`" in str(error)
 
 
-@contextlib.contextmanager
-def _on_one_device() -> Iterator[None]:
+class _Call:
+    """One example. Its reference is compiled once, for every dtype and implementation."""
+
+    def __init__(self, entry: Entry, example: Example) -> None:
+        self._entry = entry
+        drawn = example.draw(np.float64)
+        # Cross-entropy's labels are a constant only when they are integers.
+        constants = set(entry.rule.constants) - {"labels"}
+        self._fixed = {
+            name: x.astype(np.float32)
+            for name, x in drawn.items()
+            if name in constants and is_float(x)
+        }
+        self._options = {name: x for name, x in drawn.items() if not isinstance(x, np.ndarray)}
+        self._arrays = {n: x for n, x in drawn.items() if n not in self._options | self._fixed}
+        self._truth: WidePass | None = None
+
+    def check(self, implementation: str | None, dtype: str) -> Report:
+        chosen = {} if implementation is None else {"implementation": implementation}
+
+        def op(*values: Any) -> Any:
+            with _on_one_device():
+                return self._entry.op(**self._named(values), **chosen)
+
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        names = [inspect.Parameter(name, kind) for name in self._arrays]
+        vars(op).update(__signature__=inspect.Signature(names))
+        args = [x.astype(jnp.dtype(dtype)) if is_float(x) else x for x in self._arrays.values()]
+        with jax.enable_x64(dtype == "float64"):
+            checker = Checker(op, args, self._reference, TOLERANCES[dtype])
+            checker.truth = self._truth
+            report = checker.run(args)
+        self._truth = checker.truth
+        return report
+
+    def _reference(self, *values: Any) -> Any:
+        assert self._entry.rule.reference is not None
+        fixed = {name: jnp.asarray(x) for name, x in self._fixed.items()}
+        return self._entry.rule.reference(**self._named(values) | fixed)
+
+    def _named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._arrays, values, strict=True)) | self._fixed | self._options
+
+
+def _on_one_device() -> contextlib.AbstractContextManager[Any]:
     """On a host with several devices, fast paths run only if they can see that nothing is split."""
     if jax.device_count() == 1:
-        yield
-        return
-    with jax.sharding.use_abstract_mesh(_mesh_of_one()):
-        yield
-
-
-@functools.cache
-def _mesh_of_one() -> Any:
-    devices = jax.local_devices()[:1]
-    return jax.make_mesh((1,), ("device",), (AxisType.Auto,), devices=devices).abstract_mesh
+        return contextlib.nullcontext()
+    mesh = jax.make_mesh((1,), ("device",), (AxisType.Auto,), devices=jax.local_devices()[:1])
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)

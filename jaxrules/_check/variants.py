@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from jaxrules._backends import row_blocks
-from jaxrules._examples import Example, Random
+from jaxrules._examples import Example, Random, integers
 from jaxrules._registry import Entry
 
 KERNEL_WIDTH = 256
 # What cuDNN needs: a head size that it supports, and sequences of at least one tile.
 HEAD_SIZE = 64
 SEQUENCE_FACTOR = 32
+LONG_SEQUENCE = 640
 
 
 def implementations(entry: Entry) -> tuple[str | None, ...]:
@@ -35,6 +36,7 @@ def calls(entry: Entry) -> list[Example]:
     if implementations(entry) == (None,):
         return list(entry.examples)
     wide = [resized(each, _realistic_sizes(each)) for each in entry.examples if _by_rows(each)]
+    wide = [_with_labels_throughout(each) for each in wide]
     return [*entry.examples, *wide, *map(_with_many_rows, wide[:1])]
 
 
@@ -59,12 +61,19 @@ def _realistic_sizes(example: Example) -> dict[int, int]:
     return dict.fromkeys(classes or first[-1:], KERNEL_WIDTH)
 
 
+def _with_labels_throughout(example: Example) -> Example:
+    labels = example.arguments.get("labels")
+    if not isinstance(labels, Random) or KERNEL_WIDTH in labels.shape:  # probabilities
+        return example
+    return Example(**example.arguments | {"labels": integers(0, KERNEL_WIDTH, *labels.shape)})
+
+
 def _with_many_rows(example: Example) -> Example:
     """Enough rows for several blocks on a CPU, and some left over."""
     shapes = _shapes(example)
     first = next(iter(shapes.values()))
     if "query" in shapes:
-        return resized(example, {first[0]: first[0] + 1})
+        return resized(example, {first[-3]: LONG_SEQUENCE})
     rows = row_blocks.MIN_BLOCKS * row_blocks.rows_per_block(KERNEL_WIDTH)
     return resized(example, {first[0]: rows // math.prod(first[1:-1]) + 2})
 
