@@ -194,7 +194,7 @@ def output_dtypes(rule: str, y: Any, declared: Any) -> Any:
     """One dtype for each output. Beside a float, an index or a mask stays what it is."""
     if isinstance(y, tuple) and not isinstance(declared, tuple):
         return tuple(declared if is_float(each) else each.dtype for each in y)
-    if jax.tree.structure(y) != jax.tree.structure(declared):
+    if isinstance(declared, tuple) and not (isinstance(y, tuple) and len(y) == len(declared)):
         raise TypeError(
             f"{rule}: forward has {len(jax.tree.leaves(y))} outputs, so `output_dtype` must give "
             f"one dtype, or one for each; got {declared}"

@@ -60,7 +60,9 @@ class Arguments:
 
     def join(self, floats: list[Any], others: list[Any]) -> tuple[Any, ...]:
         given = dict(zip([*self.floats, *self._others], [*floats, *others], strict=True))
-        return self._structure.unflatten(given.get(i, x) for i, x in enumerate(self._values))
+        return jax.tree.unflatten(
+            self._structure, [given.get(i, x) for i, x in enumerate(self._values)]
+        )
 
     def flatten(self, f: Function) -> Flat:
         return lambda floats, others: list(output_leaves(f(*self.join(floats, others))).values())
@@ -81,7 +83,7 @@ def _is_complex(value: Any) -> bool:
 
 def output_leaves(output: Any) -> dict[str, jax.Array]:
     """The real arrays in `output`, by path."""
-    leaves = {}
+    leaves: dict[str, jax.Array] = {}
     for keys, value in jax.tree.leaves_with_path(output):
         path = jax.tree_util.keystr(keys)
         if _is_complex(value):

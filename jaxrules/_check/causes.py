@@ -113,7 +113,9 @@ def _transpose(e: Evidence) -> Iterator[str]:
     if e.actual.ndim == 2 and e.matches(e.expected.reshape(e.actual.shape[::-1]).T):
         yield "a transpose where a reshape was meant"
     turned = [dy.mT if _is_square(dy) else dy for dy in e.point.dy]
-    if e.matches(replace(e.point, dy=turned).gradients(e.truth)[e.leaf]):
+    if any(map(_is_square, turned)) and e.matches(
+        replace(e.point, dy=turned).gradients(e.truth)[e.leaf]
+    ):
         yield "a transpose of the cotangent is missing, or is one too many"
 
 

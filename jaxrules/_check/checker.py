@@ -214,10 +214,14 @@ def _refuses(
 
     def differentiate(moving: dict[int, Any]) -> Any:
         outputs, pull = jax.vjp(run, moving)
-        return pull(outputs)
+        return pull(outputs) if backward else outputs
 
+    moving = {i: given[i] for i in keys}
     try:
-        jax.eval_shape(differentiate if backward else run, {i: given[i] for i in keys})
+        try:
+            jax.eval_shape(differentiate if backward else run, moving)
+        except passes.NEEDS_VALUES:
+            differentiate(moving)
     except Exception:
         return True
     return False

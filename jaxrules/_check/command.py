@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     dtypes = _dtypes(arguments.dtype)
     names = dict.fromkeys(arguments.ops or entries)
     total, counter = sum(len(calls(entries[name])) for name in names), itertools.count(1)
-    results = {}
+    results: dict[tuple[str, str], dict[str, Outcome]] = {}
     for name in names:
 
         def announce(example: Example, name: str = name) -> None:

@@ -90,13 +90,11 @@ def wide_pass(
 
     Without `custom_rules`, the gradients are those of the bare forward, or NaN if JAX has none.
     """
-    x = [np.asarray(each).astype(FLOAT64) for each in floats]
-    shardings = [each.sharding if _is_spread(each) else None for each in floats]
-    errors = []
-    for build in _candidates(f, floats, others, dy, shardings, custom_rules):
+    widener, errors = _Widener(f, floats, others, dy, custom_rules), []
+    for build in widener.candidates():
         try:
             candidate = build()
-            candidate(x, others, dy)
+            candidate(widener.x, others, dy)
         except Exception as error:  # the user's code can refuse float64 or a CPU in any way
             errors.append(error)
         else:
@@ -105,53 +103,60 @@ def wide_pass(
     raise errors[0]
 
 
-def _candidates(
-    f: Flat, floats: list[Any], others: list[Any], dy: Arrays, shardings: list[Any], custom: bool
-) -> Iterator[Callable[[], WidePass]]:
-    def trace(program: Callable[..., Any], device: Any, *rest: Any, in_float64: bool) -> Any:
-        def fresh(*args: Any) -> Any:
-            return program(*args)
+class _Widener:
+    def __init__(
+        self, f: Flat, floats: list[Any], others: list[Any], dy: Arrays, custom_rules: bool
+    ) -> None:
+        self._f, self._floats, self._others, self._dy = f, floats, others, dy
+        self._custom_rules = custom_rules
+        self._shardings = [each.sharding if _is_spread(each) else None for each in floats]
+        self.x = [np.asarray(each).astype(FLOAT64) for each in floats]
 
-        with jax.default_matmul_precision("highest"):
-            if not in_float64:
-                return jax.make_jaxpr(fresh)(floats, others, *rest)
-            with _in_float64(device):
-                x = _placed([np.asarray(each).astype(FLOAT64) for each in floats], shardings)
-                jaxpr = jax.make_jaxpr(fresh)(x, others, *rest)
-        return (
-            trace(program, device, *rest, in_float64=False)
-            if widening.needs_own_dtypes(jaxpr)
-            else jaxpr
-        )
+    def candidates(self) -> Iterator[Callable[[], WidePass]]:
+        """Tracing in float64 comes first, because it leaves the constants unrounded."""
+        for device in _judging_devices():
+            for in_float64 in (True, False):
+                if self._custom_rules:
+                    yield partial(self._with_rules, device, in_float64)
+                else:
+                    yield partial(self._bare, device, in_float64, with_gradients)
+                    yield partial(self._bare, device, in_float64, _without_gradients)
+            yield partial(self._untraced, device)
 
-    def widened(
-        device: Any, in_float64: bool, differentiate: Callable[[Flat], Program]
+    def _with_rules(self, device: Any, in_float64: bool) -> WidePass:
+        jaxpr = self._trace(with_gradients(self._f), device, in_float64, self._dy)
+
+        def program(x: list[Any], others: list[Any], dy: list[Any]) -> tuple[Any, Any]:
+            results = widening.evaluate(jaxpr, *x, *others, *dy)
+            return results[: -len(x)], results[-len(x) :]
+
+        return self._compiled(program, device, jaxpr)
+
+    def _bare(
+        self, device: Any, in_float64: bool, differentiate: Callable[[Flat], Program]
     ) -> WidePass:
-        if custom:
-            jaxpr = trace(with_gradients(f), device, dy, in_float64=in_float64)
+        jaxpr = self._trace(self._f, device, in_float64)
+        program = differentiate(lambda x, others: widening.evaluate(jaxpr, *x, *others))
+        return self._compiled(program, device, jaxpr)
 
-            def program(x: list[Any], others: list[Any], dy: list[Any]) -> tuple[Any, Any]:
-                results = widening.evaluate(jaxpr, *x, *others, *dy)
-                return results[: -len(x)], results[-len(x) :]
-        else:
-            jaxpr = trace(f, device, in_float64=in_float64)
-            program = differentiate(lambda x, others: widening.evaluate(jaxpr, *x, *others))
+    def _untraced(self, device: Any) -> WidePass:
+        # Nothing shows what it casts to inside, so trust it no further than float32.
+        dtype = FLOAT64 if all(x.dtype == FLOAT64 for x in self._floats) else np.dtype(np.float32)
+        differentiate = with_gradients if self._custom_rules else _without_gradients
+        return WidePass(differentiate(self._f), device, self._shardings, dtype, dtype)
+
+    def _trace(self, f: Callable[..., Any], device: Any, in_float64: bool, *rest: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            if in_float64:
+                with _in_float64(device):
+                    jaxpr = jax.make_jaxpr(f)(_placed(self.x, self._shardings), self._others, *rest)
+                if not widening.needs_own_dtypes(jaxpr):
+                    return jaxpr
+            return jax.make_jaxpr(f)(self._floats, self._others, *rest)
+
+    def _compiled(self, program: Program, device: Any, jaxpr: Any) -> WidePass:
         written, evaluated = widening.narrowest_written(jaxpr), widening.narrowest_evaluated(jaxpr)
-        return WidePass(jax.jit(program), device, shardings, written, evaluated)
-
-    def eager(device: Any) -> WidePass:
-        # Nothing shows what it casts to inside, so trust it no further than its arguments.
-        dtype = FLOAT64 if all(x.dtype == FLOAT64 for x in floats) else np.dtype(np.float32)
-        program = with_gradients(f) if custom else _without_gradients(f)
-        return WidePass(program, device, shardings, dtype, dtype)
-
-    for device in _judging_devices():
-        for in_float64 in (True, False):
-            for differentiate in (
-                (with_gradients,) if custom else (with_gradients, _without_gradients)
-            ):
-                yield partial(widened, device, in_float64, differentiate)
-        yield partial(eager, device)
+        return WidePass(jax.jit(program), device, self._shardings, written, evaluated)
 
 
 def _judging_devices() -> list[Any]:

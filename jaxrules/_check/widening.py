@@ -32,7 +32,8 @@ def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
 
     def read(atom: Any) -> Any:
         if isinstance(atom, core.Literal):
-            return np.asarray(atom.val, atom.aval.dtype).astype(_wide(atom.aval.dtype))
+            dtype = getattr(atom.aval, "dtype", None)
+            return np.asarray(atom.val, dtype).astype(_wide(dtype))
         return _cast(values[atom], atom.aval, wide=True)
 
     for equation in body.eqns:

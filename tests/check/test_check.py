@@ -174,6 +174,10 @@ def test_forwards_that_jax_cannot_differentiate_or_trace(forward):
     assert "constant factor" in only_failure(check(sine(1.1, forward), normal(6))).cause
 
 
+def test_python_control_flow_on_a_number():
+    assert_gradients(lambda x: x * x if x > 0 else x, 2.0)
+
+
 def test_dropout_draws_the_same_mask_in_float64():
     def dropout(x, key):
         return jnp.where(jax.random.bernoulli(key, 0.5, x.shape), 2 * x, 0)
