@@ -97,9 +97,11 @@ class Trial:
         expected, doubt = self._true_gradient(i, formula)
         error = errors(actual, expected)
         allowed = tolerances.for_formula(expected, self._written) + doubt
-        if (error <= allowed).all() or self._vanishes(GRADIENTS, i):
+        by_autodiff = expected is self._true[GRADIENTS][i]
+        may_be_zero = by_autodiff or not (np.abs(expected) > doubt).any()
+        if (error <= allowed).all() or (may_be_zero and self._vanishes(GRADIENTS, i)):
             return None
-        if expected is self._true[GRADIENTS][i]:  # differences allow for kinks already
+        if by_autodiff:  # differences allow for kinks already
             allowed = allowed + self._room_at_kinks(i, allowed)
             if (error <= allowed).all():
                 return self._judge_beside_kinks(i, formula) or self._judge_ties(i)
@@ -117,6 +119,8 @@ class Trial:
             return derived, 0.0
         measured, doubt = differences.measure(formula, errors(self._exact[GRADIENTS][i], derived))
         trusted = finite & self.has_reference
+        if np.isnan(measured).all() and not trusted.any():
+            self.notes.append(f"`{self.leaves[i]}` has no finite slope here, and was not checked.")
         return np.where(trusted, derived, measured), np.where(trusted, 0, doubt)
 
     @cached_property

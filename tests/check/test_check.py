@@ -157,6 +157,7 @@ def test_differences_judge_a_forward_that_autodiff_gets_wrong():
 
     x = np.linspace(1, 7, 1000, dtype=np.float32)
     assert_gradients(rule(1), x)
+    assert "all zeros" in only_failure(check(cube_root, x[:4])).cause
     assert only_failure(check(rule(np.where(np.arange(1000) == 617, 1.01, 1)), x)).index == (617,)
 
 
@@ -172,6 +173,11 @@ def in_a_callback(x):
 def test_forwards_that_jax_cannot_differentiate_or_trace(forward):
     assert_gradients(sine(1, forward), normal(6))
     assert "constant factor" in only_failure(check(sine(1.1, forward), normal(6))).cause
+
+
+def test_zeros_do_not_pass_where_autodiff_has_nothing_to_say():
+    assert "all zeros" in only_failure(check(sine(0, in_a_while_loop), normal(6))).cause
+    assert "`x` has no finite slope" in str(check(jnp.sqrt, 0.0))
 
 
 def test_python_control_flow_on_a_number():
