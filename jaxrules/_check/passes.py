@@ -1,0 +1,201 @@
+"""A function's forward and backward together, compiled once: in its own dtypes, or in float64."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxrules._check import widening
+from jaxrules._check.arguments import Flat
+from jaxrules._check.widening import FLOAT64
+from jaxrules._dtypes import is_float
+
+Arrays = list[np.ndarray]
+# From the floats, the other arrays and one cotangent per output, to outputs and gradients.
+Program = Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
+# Raised by code that needs an array's value while it is traced.
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def with_gradients(f: Flat) -> Program:
+    def program(floats: list[Any], others: list[Any], dy: list[Any]) -> tuple[Any, Any]:
+        def split(floats: list[Any]) -> tuple[dict[int, Any], list[Any]]:
+            outputs = f(floats, others)
+            return {i: y for i, y in enumerate(outputs) if is_float(y)}, outputs
+
+        moving, pull, outputs = jax.vjp(split, floats, has_aux=True)
+        # Adding to zeros gives each cotangent its output's sharding.
+        (gradients,) = pull(
+            {i: jnp.zeros_like(y) + dy[i].astype(y.dtype) for i, y in moving.items()}
+        )
+        return outputs, gradients
+
+    return program
+
+
+def _without_gradients(f: Flat) -> Program:
+    return lambda floats, others, dy: (f(floats, others), [x * jnp.nan for x in floats])
+
+
+class OwnPass:
+    """The function as its caller runs it: same dtypes, same device, and under `jit` if it can."""
+
+    def __init__(self, f: Flat) -> None:
+        self._eager = with_gradients(f)
+        self._program: Program = jax.jit(self._eager)
+
+    def __call__(self, floats: list[Any], others: list[Any], dy: Arrays) -> tuple[Arrays, Arrays]:
+        # By default an accelerator multiplies float32 matrices with fewer digits than they have.
+        with jax.default_matmul_precision("highest"), quiet():
+            try:
+                result = self._program(floats, others, dy)
+            except NEEDS_VALUES:
+                self._program = self._eager
+                result = self._program(floats, others, dy)
+            return jax.tree.map(np.asarray, result)
+
+
+@dataclass(frozen=True)
+class WidePass:
+    """A program that takes and gives float64."""
+
+    program: Program
+    device: Any
+    shardings: list[Any]
+    written: np.dtype  # the narrowest float in its source, which its constants are rounded to
+    evaluated: np.dtype  # the narrowest float that it still computes in
+
+    def __call__(self, x: Arrays, others: list[Any], dy: Arrays) -> tuple[Arrays, Arrays]:
+        with _in_float64(self.device):
+            floats = _placed(x, self.shardings)
+            result = self.program(floats, [_moved(each, self.device) for each in others], dy)
+            return jax.tree.map(lambda each: np.asarray(each).astype(FLOAT64), result)
+
+
+def wide_pass(
+    f: Flat, floats: list[Any], others: list[Any], dy: Arrays, *, custom_rules: bool
+) -> WidePass:
+    """`f` in float64, by the most faithful means that works on these arguments.
+
+    Without `custom_rules`, the gradients are those of the bare forward, or NaN if JAX has none.
+    """
+    widener, errors = _Widener(f, floats, others, dy, custom_rules), []
+    for build in widener.candidates():
+        try:
+            candidate = build()
+            candidate(widener.x, others, dy)
+        except Exception as error:  # the user's code can refuse float64 or a CPU in any way
+            errors.append(error)
+        else:
+            return candidate
+    errors[0].add_note("check: this was raised while running the function in float64.")
+    raise errors[0]
+
+
+class _Widener:
+    def __init__(
+        self, f: Flat, floats: list[Any], others: list[Any], dy: Arrays, custom_rules: bool
+    ) -> None:
+        self._f, self._floats, self._others, self._dy = f, floats, others, dy
+        self._custom_rules = custom_rules
+        self._shardings = [each.sharding if _is_spread(each) else None for each in floats]
+        self.x = [np.asarray(each).astype(FLOAT64) for each in floats]
+
+    def candidates(self) -> Iterator[Callable[[], WidePass]]:
+        """Tracing in float64 comes first, because it leaves the constants unrounded."""
+        for device in _judging_devices():
+            for in_float64 in (True, False):
+                if self._custom_rules:
+                    yield partial(self._with_rules, device, in_float64)
+                else:
+                    yield partial(self._bare, device, in_float64, with_gradients)
+                    yield partial(self._bare, device, in_float64, _without_gradients)
+            yield partial(self._untraced, device)
+
+    def _with_rules(self, device: Any, in_float64: bool) -> WidePass:
+        jaxpr = self._trace(with_gradients(self._f), device, in_float64, self._dy)
+
+        def program(x: list[Any], others: list[Any], dy: list[Any]) -> tuple[Any, Any]:
+            results = widening.evaluate(jaxpr, *x, *others, *dy)
+            return results[: -len(x)], results[-len(x) :]
+
+        return self._compiled(program, device, jaxpr)
+
+    def _bare(
+        self, device: Any, in_float64: bool, differentiate: Callable[[Flat], Program]
+    ) -> WidePass:
+        jaxpr = self._trace(self._f, device, in_float64)
+        program = differentiate(lambda x, others: widening.evaluate(jaxpr, *x, *others))
+        return self._compiled(program, device, jaxpr)
+
+    def _untraced(self, device: Any) -> WidePass:
+        # Nothing shows what it casts to inside, so trust it no further than float32.
+        dtype = FLOAT64 if all(x.dtype == FLOAT64 for x in self._floats) else np.dtype(np.float32)
+        differentiate = with_gradients if self._custom_rules else _without_gradients
+        return WidePass(differentiate(self._f), device, self._shardings, dtype, dtype)
+
+    def _trace(self, f: Callable[..., Any], device: Any, in_float64: bool, *rest: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            if in_float64:
+                with _in_float64(device):
+                    jaxpr = jax.make_jaxpr(f)(_placed(self.x, self._shardings), self._others, *rest)
+                if not widening.needs_own_dtypes(jaxpr):
+                    return jaxpr
+            return jax.make_jaxpr(f)(self._floats, self._others, *rest)
+
+    def _compiled(self, program: Program, device: Any, jaxpr: Any) -> WidePass:
+        written, evaluated = widening.narrowest_written(jaxpr), widening.narrowest_evaluated(jaxpr)
+        return WidePass(jax.jit(program), device, self._shardings, written, evaluated)
+
+
+def _judging_devices() -> list[Any]:
+    """The CPU, because a TPU has no float64. A GPU comes second, for its kernels."""
+    try:
+        devices = [jax.local_devices(backend="cpu")[0]]
+    except RuntimeError:
+        devices = []
+    if jax.default_backend() == "gpu":
+        devices.append(jax.local_devices()[0])
+    if not devices:
+        raise RuntimeError("check: float64 needs JAX's CPU back end. Add cpu to JAX_PLATFORMS")
+    return devices
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """A NaN is a finding to report, and a copy to the host is how it is found."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        yield
+
+
+@contextlib.contextmanager
+def _in_float64(device: Any) -> Iterator[None]:
+    with jax.enable_x64(True), jax.default_device(device), quiet():
+        yield
+
+
+def _is_spread(x: Any) -> bool:
+    """Whether `x` lies on a mesh whose devices have float64."""
+    on_mesh = isinstance(getattr(x, "sharding", None), NamedSharding)
+    return on_mesh and next(iter(x.devices())).platform != "tpu"
+
+
+def _placed(x: Arrays, shardings: list[Any]) -> list[Any]:
+    return [a if s is None else jax.device_put(a, s) for a, s in zip(x, shardings, strict=True)]
+
+
+def _moved(x: Any, device: Any) -> Any:
+    if not isinstance(x, jax.Array) or _is_spread(x) or x.devices() == {device}:
+        return x
+    return jax.device_put(x, device)
