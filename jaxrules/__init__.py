@@ -1,6 +1,9 @@
 """JAX ops with hand-written backward passes that read like the textbook."""
 
 from jaxrules import backward
+from jaxrules._backprop import backprop
+from jaxrules._explain import explain
+from jaxrules._saved import saved_for_backward
 from jaxrules._forward_mode import forward_mode
 from jaxrules._ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from jaxrules._ops.arithmetic import add, div, exp, log, mul, neg, pow, sub
@@ -20,6 +23,9 @@ from jaxrules._rule import Rule
 __version__ = "0.1.0"
 
 __all__ = [
+    "backprop",
+    "explain",
+    "saved_for_backward",
     "Rule",
     "add",
     "add_rms_norm",

@@ -1,0 +1,96 @@
+"""Follows a NaN or an infinity in the result or a gradient back to where it was born.
+
+One that never gets that far is harmless. An infinity that was given, such as a mask's −inf, has no
+birth, and so is not blamed for a NaN that a later step makes of it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrules._backprop.recording import Recording
+from jaxrules._dtypes import is_float
+from jaxrules._graph.equations import Program, Value
+from jaxrules._graph.nodes import Node
+
+FINITE, INFINITE, NAN = range(3)
+
+
+@dataclass(frozen=True)
+class Birth:
+    time: int  # counts through the forward pass and then on through the backward
+    node: Node
+    cause: str
+
+
+def severity(x: Any) -> int:
+    if not is_float(x) and not isinstance(x, float):
+        return FINITE
+    x = np.asarray(x)
+    return NAN if np.isnan(x).any() else INFINITE if np.isinf(x).any() else FINITE
+
+
+def find_birth(program: Program, nodes: list[Node], recording: Recording) -> Birth | None:
+    level = {value: severity(x) for value, x in recording.values.items()}
+    born, given = _forward_births(nodes, recording, level)
+    (result,) = program.outputs
+    if level[result]:
+        return born.get(result) or given.get(result)
+    in_cotangent = _backward_births(nodes, recording, born)
+    return _earliest([in_cotangent.get(value) for value in program.inputs])
+
+
+def _forward_births(
+    nodes: list[Node], recording: Recording, level: dict[Value, int]
+) -> tuple[dict[Value, Birth], dict[Value, Birth]]:
+    """Where each nonfinite value was born, or else where its given infinity came in."""
+    born: dict[Value, Birth] = {}
+    given: dict[Value, Birth] = {}
+    for time, node in enumerate(nodes):
+        bad = {name: x for name, (x, _) in recording.operands[node].items() if level[x]}
+        worst = max(map(level.__getitem__, bad.values()), default=FINITE)
+        suspects = {name: x for name, x in bad.items() if level[x] == worst}
+        inherited = _earliest([born.get(x) for x in suspects.values()])
+        for y in filter(level.__getitem__, node.outputs):
+            if inherited:
+                born[y] = inherited
+            elif level[y] > worst:
+                born[y] = Birth(time, node, f"{_word(level[y])} is born in its forward pass")
+            else:
+                cause = f"its operand {next(iter(suspects))} already holds {_word(worst)}"
+                here = Birth(time, node, cause)
+                if worst == NAN:
+                    born[y] = here
+                else:
+                    given[y] = _earliest([given.get(x) for x in suspects.values()]) or here
+    return born, given
+
+
+def _backward_births(
+    nodes: list[Node], recording: Recording, born: dict[Value, Birth]
+) -> dict[Value, Birth]:
+    """Where the nonfinite part of each value's cotangent was born."""
+    found: dict[Value, Birth] = {}
+    overflowed: dict[Value, Birth] = {}
+    for time, node in enumerate(reversed(nodes), len(nodes)):
+        operands = recording.operands[node]
+        incoming = _earliest([found.get(y) or overflowed.get(y) for y in node.outputs])
+        forward = _earliest([born.get(x) for x in (*(x for x, _ in operands.values()), *node.outputs)])
+        for name, share in recording.shares.get(node, {}).items():
+            x = operands[name][0]
+            if level := severity(share):
+                cause = f"{_word(level)} is born in its backward pass, in the share of {name}"
+                found.setdefault(x, incoming or forward or Birth(time, node, cause))
+            elif severity(recording.cotangents[x]):
+                cause = f"the sum of the shares of {name} overflows in its backward pass"
+                overflowed[x] = Birth(time, node, cause)
+    return overflowed | found
+
+
+def _earliest(births: list[Birth | None]) -> Birth | None:
+    return min(filter(None, births), key=lambda birth: birth.time, default=None)
+
+
+def _word(level: int) -> str:
+    return "a NaN" if level == NAN else "an inf"

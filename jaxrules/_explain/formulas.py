@@ -1,0 +1,192 @@
+"""A rule's forward and backward as lines of formulas."""
+
+import ast
+import inspect
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrules._examples import Random
+from jaxrules._explain.reader import Findings, UnreadableError, read
+from jaxrules._explain.source import source_of
+from jaxrules._explain.terms import (
+    Applied,
+    Call,
+    Constant,
+    Symbol,
+    Term,
+    apply,
+    parts,
+    substitute,
+    symbols_behind,
+    term,
+)
+from jaxrules._registry import entries
+from jaxrules._rule import Rule
+
+# Inputs that most calls leave out. Options that are off by default are found from the signature.
+RARE_INPUTS = {
+    "cross_entropy_loss": ("soft_labels", "class_weights"),
+    "linear_cross_entropy_loss": ("bias", "class_weights"),
+}
+_NOT_ELEMENTWISE = ("sum", "mean", "max", "min", "matmul", "entry", "onehot", "pair", "spread")
+
+
+@dataclass(frozen=True)
+class Formulas:
+    """One function: its lines, or else its code, or, without source, neither."""
+
+    lines: tuple[Symbol, ...] = ()
+    code: str = ""
+
+
+def is_ours(rule: Rule) -> bool:
+    return rule.name in entries and entries[rule.name].rule is rule
+
+
+def switched_off(rule: Rule) -> dict[str, Any]:
+    """The values of a plain call, for the options and inputs that have no effect in it."""
+    if not is_ours(rule):
+        return {}
+    defaults = {name: each.default for name, each in inspect.signature(rule).parameters.items()}
+    options = [name for name in rule._forward_names.options if name not in ("axis", "scale")]
+    off = {name: defaults[name] for name in options if defaults.get(name, 1) in (None, 0)}
+    return off | dict.fromkeys(RARE_INPUTS.get(rule.name, ()))
+
+
+def forward_formulas(rule: Rule, known: dict[str, Any], found: Findings) -> Formulas:
+    try:
+        result = _read(rule.forward, known, found)
+        statistics: dict[str, Any] = {}
+        if isinstance(result, tuple) and isinstance(result[-1], dict):
+            result, statistics = result
+        if isinstance(result, tuple):
+            outputs = [_line(_own_name(x) or f"y_{i}", x) for i, x in enumerate(result)]
+        else:
+            outputs = [_line("y", result)]
+        kept = [
+            _line(name, x)
+            for name, x in statistics.items()
+            if name in rule._saved and not isinstance(x, Constant)
+        ]
+        return _lines_of(outputs + kept)
+    except UnreadableError:
+        return _as_code(rule.forward)
+
+
+def backward_formulas(
+    rule: Rule, function: Any, known: dict[str, Any], found: Findings
+) -> Formulas:
+    try:
+        result = _read(function, known, found)
+        results = result if isinstance(result, tuple) else (result,)
+        if len(results) != len(rule._differentiable):
+            raise UnreadableError
+        gradients = {
+            name: _line("d" + name, x)
+            for name, x in zip(rule._differentiable, results, strict=True)
+            if name not in known and x != Constant(None)
+        }
+        _sum_over_broadcasts(rule, gradients)
+        return _lines_of(list(gradients.values()))
+    except UnreadableError:
+        return _as_code(function)
+
+
+def helper_definitions(found: Findings) -> list[tuple[Term, Term]]:
+    """`helper(x) = ...` for each helper without a notation whose source is a formula."""
+    definitions: list[tuple[Term, Term]] = []
+    done: set[str] = set()
+    while waiting := [name for name in found.helpers if name not in done]:
+        name, helper = waiting[0], found.helpers[waiting[0]]
+        done.add(name)
+        symbols = {each: Symbol(each) for each in inspect.signature(helper).parameters}
+        try:
+            body = _as_term(read(helper, symbols, found, lines=False))
+        except UnreadableError:
+            continue
+        definitions.append((Call(name, tuple(symbols.values())), body))
+    return definitions
+
+
+def _read(function: Any, known: dict[str, Any], found: Findings) -> Any:
+    source = source_of(function)
+    if source is None:
+        raise UnreadableError
+    names = [node.arg for node in ast.walk(source.node.args) if isinstance(node, ast.arg)]
+    return read(function, {n: term(known[n]) if n in known else Symbol(n) for n in names}, found)
+
+
+def _as_code(function: Any) -> Formulas:
+    source = source_of(function)
+    return Formulas(code=ast.unparse(source.node) if source else "")
+
+
+def _as_term(value: Any) -> Term:
+    if isinstance(value, tuple):
+        return term(tuple(map(_as_term, value)))
+    if not isinstance(value, Term):
+        raise UnreadableError
+    return value
+
+
+def _own_name(x: Any) -> str:
+    return x.name if isinstance(x, Symbol) and x.definition is not None else ""
+
+
+def _line(name: str, x: Any) -> Symbol:
+    return x if _own_name(x) == name else Symbol(name, _as_term(x))
+
+
+def _lines_of(results: list[Symbol]) -> Formulas:
+    """The lines that the results need. A variable that is assigned again gets numbered."""
+    symbols = symbols_behind(results)
+    lines = [x for x in symbols if x.definition is not None]
+    taken = {x.name for x in symbols if x.definition is None or x in results}
+    uses, numbers = Counter(x.name for x in lines), Counter[str]()
+    for line in lines:
+        if line not in results and (line.name in taken or uses[line.name] > 1):
+            numbers[line.name] += 1
+            line.name += f"_{numbers[line.name]}"
+    return Formulas(tuple(lines))
+
+
+def _sum_over_broadcasts(rule: Rule, gradients: dict[str, Symbol]) -> None:
+    """Write in the sums that the rule takes after `backward` has returned."""
+    lines = symbols_behind(list(gradients.values()))
+    for name in _broadcast_inputs(rule):
+        gradient = gradients.get(name)
+        if gradient is None or gradient.definition is None or not _is_elementwise(gradient):
+            continue
+        for line in lines:  # later lines read the gradient before it is summed
+            if line.definition is not None:
+                line.definition = substitute(line.definition, gradient, gradient.definition)
+        gradient.definition = apply("broadcast_sum", gradient.definition, Symbol(name))
+
+
+def _is_elementwise(result: Symbol) -> bool:
+    return not any(
+        isinstance(x, Applied) and x.form.rpartition("_")[2] in _NOT_ELEMENTWISE
+        for line in symbols_behind([result])
+        for x in parts(line.definition or line)
+    )
+
+
+def _broadcast_inputs(rule: Rule) -> list[str]:
+    """For our rules, those that an example broadcasts. A user's rule may broadcast any."""
+    if not is_ours(rule):
+        return list(rule._differentiable) if len(rule._inputs) > 1 else []
+    if not _is_elementwise(_forward_output(rule)):
+        return []
+    found = set()
+    for example in entries[rule.name].examples:
+        shapes = {n: x.shape for n, x in example.arguments.items() if isinstance(x, Random)}
+        whole = np.broadcast_shapes(*shapes.values())
+        found |= {name for name, shape in shapes.items() if shape != whole}
+    return [name for name in rule._differentiable if name in found]
+
+
+def _forward_output(rule: Rule) -> Symbol:
+    return Symbol("", term(forward_formulas(rule, {}, Findings()).lines))

@@ -1,0 +1,290 @@
+"""Reads a function's source into terms, by running it on symbols."""
+
+import ast
+import inspect
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrules._explain.notation import NOTATION, Notation, Record
+from jaxrules._explain.source import source_of
+from jaxrules._explain.terms import Applied, Call, Constant, Symbol, Term, apply, choose, term
+from jaxrules._registry import rules
+
+# What an expression gives: a term, a tuple or dict of values, a module or a function.
+Value = Any
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.USub: operator.neg,
+    ast.UAdd: lambda x: x,
+    ast.FloorDiv: lambda a, b: Call("floor", (a / b,)),
+    ast.Mod: lambda a, b: Call("mod", (a, b)),
+}
+_CONDITIONS: dict[type, tuple[str, Callable[..., Any]]] = {
+    ast.Lt: ("less", operator.lt),
+    ast.LtE: ("less_equal", operator.le),
+    ast.Gt: ("greater", operator.gt),
+    ast.GtE: ("greater_equal", operator.ge),
+    **dict.fromkeys((ast.Eq, ast.Is), ("equal", operator.eq)),
+    **dict.fromkeys((ast.NotEq, ast.IsNot), ("not_equal", operator.ne)),
+    **dict.fromkeys((ast.And, ast.BitAnd), ("and", lambda a, b: a and b)),
+    **dict.fromkeys((ast.Or, ast.BitOr), ("or", lambda a, b: a or b)),
+    **dict.fromkeys((ast.Not, ast.Invert), ("not", operator.not_)),
+}
+
+
+class UnreadableError(Exception):
+    """The function has no source, or code that is no formula, such as a loop."""
+
+
+@dataclass
+class Findings:
+    """What the helpers that were met add to an explanation."""
+
+    remarks: dict[str, None] = field(default_factory=dict)  # an ordered set
+    helpers: dict[str, Any] = field(default_factory=dict)  # those without a notation, by name
+
+
+def read(function: Any, values: dict[str, Value], found: Findings, *, lines: bool = True) -> Value:
+    """What `function` returns. With `lines` its variables become symbols, else they are put in."""
+    source = source_of(function)
+    if source is None:
+        raise UnreadableError
+    return _Reader(source.namespace, dict(values), found, lines).run(source.body)
+
+
+@dataclass
+class _Reader:
+    namespace: dict[str, Any]
+    variables: dict[str, Value]
+    found: Findings
+    lines: bool
+
+    def run(self, statements: list[ast.stmt]) -> Value:
+        for i, statement in enumerate(statements):
+            match statement:
+                case ast.Return(value=ast.expr() as value):
+                    return self.evaluate(value)
+                case ast.Assign(targets=[target], value=value):
+                    self.assign(target, self.evaluate(value), isinstance(value, ast.Call))
+                case ast.AnnAssign(target=target, value=ast.expr() as value):
+                    self.assign(target, self.evaluate(value))
+                case ast.AugAssign(target=target, op=op, value=value):
+                    self.assign(target, self.evaluate(ast.BinOp(target, op, value)))
+                case ast.If(body=[ast.Raise()], orelse=[]):
+                    pass
+                case ast.If():
+                    return self.branch(statement, statements[i + 1 :])
+                case ast.Expr(ast.Constant()) | ast.Assert() | ast.Pass() | ast.Delete():
+                    pass
+                case _:
+                    raise UnreadableError
+        return None
+
+    def branch(self, statement: ast.If, rest: list[ast.stmt]) -> Value:
+        condition = self.term(statement.test)
+        sides = statement.body, statement.orelse
+        if isinstance(condition, Constant):
+            return self.run(sides[not condition.value] + rest)
+        then, otherwise = (
+            _Reader(self.namespace, dict(self.variables), self.found, False) for _ in sides
+        )
+        if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+            return _merge(condition, then.run(sides[0] + rest), otherwise.run(sides[1] + rest))
+        then.run(sides[0])
+        otherwise.run(sides[1])
+        for name, value in (then.variables | otherwise.variables).items():
+            a, b = then.variables.get(name, value), otherwise.variables.get(name, value)
+            if a is not b or name not in self.variables:
+                self.assign(ast.Name(name), _merge(condition, a, b))
+        return self.run(rest)
+
+    def assign(self, target: ast.expr, value: Value, from_call: bool = False) -> None:
+        if isinstance(target, ast.Tuple | ast.List):
+            if not isinstance(value, tuple):
+                value = [apply("entry", _checked(value), i) for i in range(len(target.elts))]
+            if len(value) != len(target.elts):
+                raise UnreadableError
+            for each, part in zip(target.elts, value, strict=True):
+                self.assign(each, part, from_call)
+        elif isinstance(target, ast.Name):
+            self.variables[target.id] = self.named(target.id, value, from_call)
+        else:
+            raise UnreadableError
+
+    def named(self, name: str, value: Value, from_call: bool) -> Value:
+        if not self.lines or not isinstance(value, Term) or isinstance(value, Constant):
+            return value
+        if isinstance(value, Applied) and name == value.form in ("cos", "sin"):
+            return value
+        if isinstance(value, Symbol):
+            is_new = value.definition is not None and value not in self.variables.values()
+            if from_call and is_new:  # a line of the function that was called
+                value.name = name
+            if len(name) >= len(value.name) or value.definition is not None:
+                return value  # a second name is only worth a line if it is shorter
+        return Symbol(name, value)
+
+    def term(self, node: ast.expr) -> Term:
+        return _checked(self.evaluate(node))
+
+    def evaluate(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(value):
+                return Constant(value)
+            case ast.Name(name) if name in self.variables:
+                return self.variables[name]
+            case ast.Name(name) if name in self.namespace:
+                return _from_outside(name, self.namespace[name])
+            case ast.Tuple(items) | ast.List(items):
+                return tuple(map(self.evaluate, items))
+            case ast.Dict():
+                return self.dictionary(node)
+            case ast.BinOp(left, op, right):
+                return _operate(op, self.term(left), self.term(right))
+            case ast.UnaryOp(op, operand):
+                return _operate(op, self.term(operand))
+            case ast.BoolOp(op, [first, *others]):
+                rest = others[0] if len(others) == 1 else ast.BoolOp(op, others)
+                return _operate(op, self.term(first), self.term(rest))
+            case ast.Compare(left, [op], [right]):
+                return _operate(op, self.term(left), self.term(right))
+            case ast.IfExp(test, body, orelse):
+                return _merge(self.term(test), self.evaluate(body), self.evaluate(orelse))
+            case ast.Attribute(owner, name):
+                return self.attribute(self.evaluate(owner), name)
+            case ast.Subscript(owner, index):
+                return self.subscript(self.evaluate(owner), index)
+            case ast.Slice():
+                return Symbol(ast.unparse(node))
+            case ast.Call():
+                return self.call(node)
+        raise UnreadableError
+
+    def dictionary(self, node: ast.Dict) -> dict[str, Value]:
+        result = {}
+        for key, value in zip(node.keys, map(self.evaluate, node.values), strict=True):
+            if isinstance(key, ast.Constant):
+                result[str(key.value)] = value
+            elif key is None and isinstance(value, dict):
+                result |= value
+            else:
+                raise UnreadableError
+        return result
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        if isinstance(owner, Record):
+            return owner.members[name]
+        if isinstance(owner, Term):
+            return apply("transpose", owner) if name in ("T", "mT") else Call(name, (owner,))
+        if not hasattr(owner, name):
+            raise UnreadableError
+        return _from_outside(name, getattr(owner, name))
+
+    def subscript(self, owner: Value, index: ast.expr) -> Value:
+        where = self.evaluate(index)
+        if isinstance(owner, tuple | dict) and isinstance(where, Constant):
+            return owner[where.value]
+        items = where if isinstance(where, tuple) else (where,)
+        new_axes = (Constant(None), Constant(...))
+        if all(each in new_axes or getattr(each, "name", "") == ":" for each in items):
+            return owner
+        return apply("entry", _checked(owner), _checked(where))
+
+    def call(self, node: ast.Call) -> Value:
+        args = [self.evaluate(each) for each in node.args]
+        kwargs = {each.arg or "": self.evaluate(each.value) for each in node.keywords}
+        if "" in kwargs:
+            raise UnreadableError
+        name = getattr(node.func, "attr", getattr(node.func, "id", "f"))
+        owner = self.evaluate(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        if isinstance(owner, Term):  # `x.sum()` is `jnp.sum(x)`
+            function, args = getattr(jnp, name, None), [owner, *args]
+        else:
+            function = self.evaluate(node.func)
+        if isinstance(owner, Record):
+            return function(*args, **kwargs)
+        if isinstance(function, Hashable) and function in NOTATION:
+            try:
+                return self.denote(NOTATION[function], function, args, kwargs)
+            except TypeError:
+                pass  # arguments that the notation has no place for: show them all
+        elif any(function in (rule.forward, rule.backward) for rule in rules.values()):
+            return read(function, _bind(function, args, kwargs), self.found, lines=self.lines)
+        elif inspect.isfunction(function) and not _is_from_array_library(function):
+            self.found.helpers.setdefault(name, function)
+        keywords = [apply("equal", Symbol(key), _checked(value)) for key, value in kwargs.items()]
+        return Call(name, (*map(_checked, args), *keywords))
+
+    def denote(self, notation: Notation, function: Any, args: Any, kwargs: Any) -> Value:
+        if notation.write is None:
+            result = read(function, _bind(function, args, kwargs), self.found, lines=False)
+        else:
+            result = notation.write(*args, **kwargs)
+        if notation.remark:
+            self.found.remarks[notation.remark] = None
+        return result
+
+
+def _bind(function: Any, args: Any, kwargs: Any) -> dict[str, Value]:
+    signature = inspect.signature(function)
+    defaults = {name: term(each.default) for name, each in signature.parameters.items()}
+    return defaults | signature.bind(*args, **kwargs).arguments
+
+
+def _is_from_array_library(function: Any) -> bool:
+    return str(function.__module__).partition(".")[0] in ("jax", "numpy")
+
+
+def _from_outside(name: str, value: Any) -> Value:
+    """A global or captured value. Short numbers are shown as such, other data by its name."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, int | float):
+        is_short = len(repr(value)) <= 10 or name in ("pi", "e")
+        return Constant(value) if is_short else Symbol(name)
+    if value is None or isinstance(value, str):
+        return Constant(value)
+    is_data = isinstance(value, tuple | list | dict) or hasattr(value, "__array__")
+    return Symbol(name) if is_data and not isinstance(value, ModuleType | type) else value
+
+
+def _checked(value: Value) -> Term:
+    if isinstance(value, tuple):
+        return term(tuple(map(_checked, value)))
+    if isinstance(value, Term):
+        return value
+    if hasattr(value, "__name__"):  # a dtype or a function, passed as an argument
+        return Symbol(value.__name__)
+    raise UnreadableError
+
+
+def _operate(op: ast.AST, *operands: Term) -> Term:
+    if type(op) in _OPERATORS:
+        return _OPERATORS[type(op)](*operands)
+    if type(op) not in _CONDITIONS:
+        raise UnreadableError
+    form, decide = _CONDITIONS[type(op)]
+    known = [x.value for x in operands if isinstance(x, Constant)]
+    return Constant(decide(*known)) if len(known) == len(operands) else apply(form, *operands)
+
+
+def _merge(condition: Term, then: Value, otherwise: Value) -> Value:
+    if isinstance(condition, Constant):
+        return then if condition.value else otherwise
+    if isinstance(then, tuple) and isinstance(otherwise, tuple) and len(then) == len(otherwise):
+        return tuple(_merge(condition, a, b) for a, b in zip(then, otherwise, strict=True))
+    if isinstance(then, dict) and isinstance(otherwise, dict) and then.keys() == otherwise.keys():
+        return {key: _merge(condition, then[key], otherwise[key]) for key in then}
+    return choose(condition, _checked(then), _checked(otherwise))

@@ -1,0 +1,150 @@
+"""What an explanation says, apart from how it is laid out."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from jaxrules._declaration import OUTPUT
+from jaxrules._explain import glossary
+from jaxrules._explain.formulas import (
+    Formulas,
+    backward_formulas,
+    forward_formulas,
+    helper_definitions,
+    is_ours,
+    switched_off,
+)
+from jaxrules._explain.reader import Findings
+from jaxrules._explain.terms import Symbol, Term, parts
+from jaxrules._explain.typeset import Typesetter
+from jaxrules._rule import Rule
+
+NO_SOURCE = "Its source is not available. Define it in a file or a notebook cell to see formulas."
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    equations: tuple[tuple[Term, Term], ...] = ()
+    code: str = ""
+    sentences: tuple[str, ...] = ()  # plain text, with names in backticks
+
+
+@dataclass(frozen=True)
+class Content:
+    name: str
+    signature: str
+    sections: tuple[Section, ...]
+    text: Typesetter
+
+    @property
+    def latex(self) -> Typesetter:
+        return dataclasses.replace(self.text, latex=True)
+
+
+def content_of(rule: Rule) -> Content:
+    found, off = Findings(), switched_off(rule)
+    forward = _section("Forward", forward_formulas(rule, off, found))
+    backward = _section("Backward", backward_formulas(rule, rule.backward, off, found))
+    sections = [forward, backward]
+    if rule.textbook is not None:
+        formulas = backward_formulas(rule, rule.textbook, off, found)
+        sections.append(_section("Backward, textbook form", formulas))
+    if off:
+        sections += _with_options(rule, forward, backward, found)
+
+    helpers = helper_definitions(found)
+    written = _parts([*sections, Section("", tuple(helpers))])
+    names = {x.name for x in written if isinstance(x, Symbol)}
+    letters = glossary.letters_for(rule.name, names) if is_ours(rule) else {}
+    sections += [
+        _where(written, helpers, letters),
+        Section("Saves", sentences=(_saves(rule),)),
+        Section("Conventions", sentences=_conventions(rule, found)),
+    ]
+    filled = tuple(each for each in sections if each.equations or each.code or each.sentences)
+    text = Typesetter(False, letters, frozenset(names | set(rule._inputs)))
+    return Content(rule.name, _signature(rule), filled, text)
+
+
+def local_rule(rule: Rule) -> tuple[str, ...]:
+    """The backward's lines as text, with the inputs' own names."""
+    off, write = switched_off(rule), Typesetter(False)
+    plain, full = (
+        tuple(
+            f"{write(line)} = {write(line.definition or line)}"
+            for line in backward_formulas(rule, rule.backward, known, Findings()).lines
+        )
+        for known in (off, {})
+    )
+    return plain if plain == full else (*plain, f"(for options, see explain({rule.name!r}))")
+
+
+def _section(title: str, formulas: Formulas) -> Section:
+    equations = tuple((line, line.definition or line) for line in formulas.lines)
+    sentences = () if equations or formulas.code else (NO_SOURCE,)
+    return Section(title, equations, formulas.code, sentences)
+
+
+def _with_options(
+    rule: Rule, forward: Section, backward: Section, found: Findings
+) -> list[Section]:
+    """The two passes again, where the options that are off by default change them."""
+    write = Typesetter(False)
+    general = forward_formulas(rule, {}, found), backward_formulas(rule, rule.backward, {}, found)
+    sections = []
+    for plain, formulas in zip((forward, backward), general, strict=True):
+        full = _section(f"{plain.title}, with every option", formulas)
+        if [write(x) for _, x in full.equations] != [write(x) for _, x in plain.equations]:
+            sections.append(full)
+    return sections
+
+
+def _parts(sections: list[Section]) -> list[Term]:
+    sides = [side for section in sections for equation in section.equations for side in equation]
+    return [x for side in sides for x in parts(side)]
+
+
+def _where(
+    written: list[Term], helpers: list[tuple[Term, Term]], letters: dict[str, str]
+) -> Section:
+    keys = dict.fromkeys(map(glossary.key_of, written))
+    definitions = [glossary.DEFINITIONS[k] for k in keys if isinstance(k, str) and k in glossary.DEFINITIONS]
+    sentences = list(dict.fromkeys(glossary.MEANINGS[k] for k in keys if k in glossary.MEANINGS))
+    if letters:
+        named = ", ".join(f"{letter} is `{name}`" for name, letter in letters.items())
+        sentences.insert(0, named + ".")
+    return Section("Where", (*helpers, *definitions), sentences=tuple(sentences))
+
+
+def _saves(rule: Rule) -> str:
+    if type(rule)._forward_pass is not Rule._forward_pass:
+        return _listed(rule._saved) + ", within one chunk. See the conventions for what outlives it."
+    kinds = {
+        "input": [name for name in rule._saved if name in rule._inputs],
+        "output": [name for name in rule._saved if name == OUTPUT and name not in rule._inputs],
+        "statistic": [name for name in rule._saved if name not in (*rule._inputs, OUTPUT)],
+    }
+    listed = [
+        f"the {kind}{'s' * (len(names) > 1)} {_listed(names)}"
+        for kind, names in kinds.items()
+        if names
+    ]
+    sentence = "; ".join(listed) or "no array"
+    return sentence[0].upper() + sentence[1:] + "."
+
+
+def _conventions(rule: Rule, found: Findings) -> tuple[str, ...]:
+    notes = [" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", rule.notes)]
+    constants = [f"No gradient goes to {_listed(rule.constants)}."] if rule.constants else []
+    return tuple(filter(None, [*notes, *found.remarks, *constants]))
+
+
+def _listed(names: list[str] | tuple[str, ...]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _signature(rule: Rule) -> str:
+    signature = rule.__signature__
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return rule.name + str(signature.replace(parameters=bare, return_annotation=signature.empty))

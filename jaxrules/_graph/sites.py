@@ -1,0 +1,81 @@
+"""Tells from an equation's traceback which call of the user's it belongs to.
+
+One call such as `jax.nn.gelu(x)` leaves many equations in a jaxpr, and nothing else joins them.
+"""
+
+import os
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import jax
+
+Frame = tuple[CodeType, int]  # the code, and the offset of the running instruction
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OPS = tuple(_PACKAGE + folder + os.sep for folder in ("_ops", "_backends"))
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), _PACKAGE)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A traceback, innermost first, cut where the user's code called JAX or one of the ops."""
+
+    inside: tuple[Frame, ...]
+    outside: tuple[Frame, ...]
+
+    @classmethod
+    def of(cls, traceback: Any) -> "Site":
+        frames = () if traceback is None else tuple(zip(*traceback.raw_frames(), strict=True))
+        cut = next((i for i, (code, _) in enumerate(frames) if not _is_library(code)), len(frames))
+        return cls(frames[:cut], frames[cut:])
+
+    @property
+    def function(self) -> str | None:
+        """The public JAX function that was called, if it left a frame."""
+        names = (_public_name(code) for code, _ in reversed(self.inside))
+        return next(filter(None, names), None)
+
+    @property
+    def location(self) -> str:
+        """`file:line` in the user's own code."""
+        for code, offset in self.outside:
+            if code.co_filename.startswith(os.path.dirname(__file__)):
+                break  # further out is only the call of the tool
+            if not code.co_filename.startswith(_INSTALLED):
+                line = next((n for start, end, n in code.co_lines() if start <= offset < end), 0)
+                return f"{os.path.basename(code.co_filename)}:{line}"
+        return ""
+
+
+def is_defined_in_jax(source_info: str | None) -> bool:
+    """Of a jaxpr's `name at file:line`."""
+    return f" at {_JAX}" in (source_info or "")
+
+
+def _is_library(code: CodeType) -> bool:
+    folder, file = os.path.split(code.co_filename)
+    is_core = folder + os.sep == _PACKAGE and file.startswith("_")
+    return is_core or code.co_filename.startswith((_JAX, *_OPS))
+
+
+def _public_name(code: CodeType) -> str | None:
+    if not code.co_filename.startswith(_JAX):
+        return None
+    folder = code.co_filename.removeprefix(_JAX).removeprefix("_src" + os.sep).split(os.sep)[0]
+    name = code.co_name.lstrip("_")
+    return name if any(name in vars(module) for module in _modules(folder)) else None
+
+
+def _modules(folder: str) -> Sequence[Any]:
+    return {
+        "numpy": (jax.numpy, jax.numpy.linalg),
+        "nn": (jax.nn,),
+        "ops": (jax.nn, jax.ops),
+        "scipy": (jax.scipy.special,),
+        "random": (jax.random,),
+        "random.py": (jax.random,),
+    }.get(folder, ())

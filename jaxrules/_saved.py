@@ -1,0 +1,166 @@
+"""`saved_for_backward`: what the backward pass keeps, from shapes alone."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxrules._backends.chunked_loss import ChunkedLossRule
+from jaxrules._declaration import OUTPUT
+from jaxrules._dtypes import is_float
+from jaxrules._graph.arguments import Arguments
+from jaxrules._graph.equations import Equation, Program, Value, flatten, rule_of
+from jaxrules._graph.nodes import Node, nodes_of
+
+
+@dataclass(frozen=True)
+class Residual:
+    """One array that is kept. If several ops read it, `op` is the first of them."""
+
+    op: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    nbytes: int
+    is_argument: bool
+    location: str
+
+
+@dataclass(frozen=True, repr=False)
+class SavedForBackward:
+    """The arrays that a backward pass keeps, each once. Print it for a table."""
+
+    residuals: tuple[Residual, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """The total, including the arguments that are kept."""
+        return sum(each.nbytes for each in self.residuals)
+
+    def __repr__(self) -> str:
+        if not self.residuals:
+            return "The backward pass keeps no array."
+        rows = [("op", "keeps", "type", "bytes", "called at")]
+        for each, count in Counter(self.residuals).items():  # a loop's layers take one row
+            type_ = f"{count} × " * (count > 1) + f"{each.dtype}{list(each.shape)}"
+            rows.append((each.op, each.name, type_, f"{count * each.nbytes:,}", each.location))
+        rows.append(("total", "", "", f"{self.nbytes:,}", ""))
+        by_op = Counter[str]()
+        for each in self.residuals:
+            by_op[each.op] += 0 if each.is_argument else each.nbytes
+        largest = ", ".join(f"{op} {_size(n)}" for op, n in by_op.most_common(5) if n)
+        summary = f"{_size(by_op.total())} beyond the arguments" + (largest and f": {largest}")
+        return "\n".join([*_table(rows), "", summary])
+
+
+def saved_for_backward(f: Callable[..., Any], *args: Any) -> SavedForBackward:
+    """List the arrays that `f`'s backward pass keeps from its forward pass. Nothing is computed.
+
+    These are JAX's residuals for the gradients of all floating arguments. Within one `jit` the
+    compiler may still recompute some of them.
+
+    Args:
+        f: Any JAX function. Its result need not be a scalar.
+        *args: Its arguments, as pytrees of arrays or of `jax.ShapeDtypeStruct`s.
+
+    Returns:
+        A table with the total as `.nbytes`, and `.residuals`, each with its `.op`, `.name`,
+        `.shape`, `.dtype`, `.nbytes`, `.is_argument` and `.location`.
+
+    Example:
+        >>> x = jax.ShapeDtypeStruct((1024, 512), jnp.bfloat16)
+        >>> saved = jaxrules.saved_for_backward(lambda x: jaxrules.rms_norm(x), x)
+        >>> [(each.name, each.nbytes) for each in saved.residuals]
+        [('argument x', 1048576), ('rstd', 4096)]
+    """
+    arguments = Arguments("saved_for_backward", f, args)
+    program = _trace_both_passes(arguments)
+    if not program.outputs:
+        return SavedForBackward(())
+    cut = next(i for i, e in enumerate(program.equations) if program.outputs[0] in e.outputs)
+    barrier = program.equations[cut]
+    forward = nodes_of(Program(program.inputs, program.equations[:cut], barrier.inputs))
+
+    names = {value: name for node in forward for value, name in _names_of_results(node)}
+    names |= {x: f"argument {n}" for x, n in zip(program.inputs, arguments.names, strict=True)}
+    order = {value: i for i, value in enumerate(x for n in forward for x in n.outputs)}
+    by_site = {node.main.site.outside: node for node in forward}
+    # The backward pass runs in reverse, so its last reader is the first op to keep an array.
+    before = dict(zip(barrier.outputs, barrier.inputs, strict=True))
+    readers = {before[x]: e for e in program.equations[cut + 1 :] for x in e.inputs if x in before}
+    made_by = {value: node for node in forward for value in node.outputs}
+
+    def residual(value: Value) -> Residual:
+        keeper = _keeper(readers.get(value), by_site) or made_by.get(value)
+        shape, dtype = value.type.shape, value.type.dtype
+        return Residual(
+            op=keeper.name if keeper else "",
+            name=names.get(value, "constant"),
+            shape=shape,
+            dtype=dtype,
+            nbytes=math.prod(shape) * dtype.itemsize,
+            is_argument=value in program.inputs,
+            location=keeper.main.site.location if keeper else "",
+        )
+
+    kept = [value for value in dict.fromkeys(barrier.inputs) if not value.is_literal]
+    turn = {each: -i for i, each in enumerate(program.equations)}
+    kept.sort(key=lambda x: (turn[readers[x]] if x in readers else 0, order.get(x, -1)))
+    return SavedForBackward(tuple(map(residual, kept)))
+
+
+def _trace_both_passes(arguments: Arguments) -> Program:
+    """Its outputs are the residuals, from a barrier that stands between the two passes."""
+
+    def both_passes(*arrays: Any) -> list[Any]:
+        def floating_results(*floats: Any) -> list[Any]:
+            results = arguments.call(*arguments.with_floats(arrays, floats))
+            return [y for y in jax.tree.leaves(results) if is_float(y)]
+
+        results, backward = jax.vjp(floating_results, *(arrays[i] for i in arguments.floats))
+        residuals, structure = jax.tree.flatten(backward)
+        residuals = lax.optimization_barrier(residuals)
+        structure.unflatten(residuals)(results)
+        return residuals
+
+    return flatten(jax.make_jaxpr(both_passes)(*arguments.arrays), open_checkpoints=False)
+
+
+def _keeper(reader: Equation | None, by_site: dict[Any, Node]) -> Node | None:
+    """The call that a backward equation belongs to. It carries that call's traceback."""
+    if reader is None:
+        return None
+    itself = Node([reader])
+    return itself if rule_of(reader.source) else by_site.get(reader.site.outside, itself)
+
+
+def _names_of_results(node: Node) -> Iterable[tuple[Value, str]]:
+    made = [value for each in node.equations for value in each.outputs]
+    rule, results = node.rule, node.main.outputs
+    if rule is None:
+        return [(value, f"from {node.name}") for value in made]
+    names = {value: f"from {rule.name}" for value in made}
+    # A rule's call returns its outputs, and then its statistics in alphabetical order.
+    statistics = sorted(set(rule._saved) - {*rule._inputs, OUTPUT})
+    outputs = len(results) - len(statistics)
+    if not isinstance(rule, ChunkedLossRule) and (outputs == 1 or (outputs > 1 and OUTPUT not in rule._saved)):
+        names |= zip(results, [f"output of {rule.name}"] * outputs + statistics, strict=True)
+    return names.items()
+
+
+def _table(rows: list[tuple[str, str, str, str, str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<><", widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def _size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"
