@@ -84,22 +84,23 @@ def saved_for_backward(f: Callable[..., Any], *args: Any) -> SavedForBackward:
         return SavedForBackward(())
     cut = next(i for i, e in enumerate(program.equations) if program.outputs[0] in e.outputs)
     barrier = program.equations[cut]
-    forward = nodes_of(Program(program.inputs, program.equations[:cut], barrier.inputs))
 
-    names = {value: name for node in forward for value, name in _names_of_results(node)}
+    # Differentiated code is named after the derivative (`cos` for `sin`), so names come from `f`.
+    calls = nodes_of(flatten(jax.make_jaxpr(_results_of(arguments))(*arguments.arrays), open_checkpoints=False))
+    by_site = {node.main.site.outside: node for node in calls}
+    made_by = {x: _call_of(e, by_site) for e in program.equations[:cut] for x in e.outputs}
+    names = {value: f"from {node.name}" for value, node in made_by.items() if node}
+    names |= {x: name for e in program.equations[:cut] for x, name in _names_of_results(e)}
     names |= {x: f"argument {n}" for x, n in zip(program.inputs, arguments.names, strict=True)}
-    order = {value: i for i, value in enumerate(x for n in forward for x in n.outputs)}
-    by_site = {node.main.site.outside: node for node in forward}
     # The backward pass runs in reverse, so its last reader is the first op to keep an array.
     before = dict(zip(barrier.outputs, barrier.inputs, strict=True))
     readers = {before[x]: e for e in program.equations[cut + 1 :] for x in e.inputs if x in before}
-    made_by = {value: node for node in forward for value in node.outputs}
 
     def residual(value: Value) -> Residual:
-        keeper = _keeper(readers.get(value), by_site) or made_by.get(value)
+        keeper = _call_of(readers[value], by_site) if value in readers else made_by.get(value)
         shape, dtype = value.type.shape, value.type.dtype
         return Residual(
-            op=keeper.name if keeper else "",
+            op=keeper.name if keeper else "custom_vjp",
             name=names.get(value, "constant"),
             shape=shape,
             dtype=dtype,
@@ -110,19 +111,22 @@ def saved_for_backward(f: Callable[..., Any], *args: Any) -> SavedForBackward:
 
     kept = [value for value in dict.fromkeys(barrier.inputs) if not value.is_literal]
     turn = {each: -i for i, each in enumerate(program.equations)}
-    kept.sort(key=lambda x: (turn[readers[x]] if x in readers else 0, order.get(x, -1)))
+    kept.sort(key=lambda x: turn[readers[x]] if x in readers else 0)
     return SavedForBackward(tuple(map(residual, kept)))
+
+
+def _results_of(arguments: Arguments) -> Callable[..., list[Any]]:
+    return lambda *arrays: [y for y in jax.tree.leaves(arguments.call(*arrays)) if is_float(y)]
 
 
 def _trace_both_passes(arguments: Arguments) -> Program:
     """Its outputs are the residuals, from a barrier that stands between the two passes."""
 
     def both_passes(*arrays: Any) -> list[Any]:
-        def floating_results(*floats: Any) -> list[Any]:
-            results = arguments.call(*arguments.with_floats(arrays, floats))
-            return [y for y in jax.tree.leaves(results) if is_float(y)]
-
-        results, backward = jax.vjp(floating_results, *(arrays[i] for i in arguments.floats))
+        results, backward = jax.vjp(
+            lambda *floats: _results_of(arguments)(*arguments.with_floats(arrays, floats)),
+            *(arrays[i] for i in arguments.floats),
+        )
         residuals, structure = jax.tree.flatten(backward)
         residuals = lax.optimization_barrier(residuals)
         structure.unflatten(residuals)(results)
@@ -131,32 +135,32 @@ def _trace_both_passes(arguments: Arguments) -> Program:
     return flatten(jax.make_jaxpr(both_passes)(*arguments.arrays), open_checkpoints=False)
 
 
-def _keeper(reader: Equation | None, by_site: dict[Any, Node]) -> Node | None:
-    """The call that a backward equation belongs to. It carries that call's traceback."""
-    if reader is None:
-        return None
-    itself = Node([reader])
-    return itself if rule_of(reader.source) else by_site.get(reader.site.outside, itself)
+def _call_of(equation: Equation, by_site: dict[Any, Node]) -> Node | None:
+    """The call that an equation of either pass belongs to: it carries that call's traceback."""
+    if rule_of(equation.source):
+        return Node([equation])
+    frames = equation.site.outside  # a custom derivative adds frames of its own
+    return next((by_site[frames[i:]] for i in range(len(frames)) if frames[i:] in by_site), None)
 
 
-def _names_of_results(node: Node) -> Iterable[tuple[Value, str]]:
-    made = [value for each in node.equations for value in each.outputs]
-    rule, results = node.rule, node.main.outputs
-    if rule is None:
-        return [(value, f"from {node.name}") for value in made]
-    names = {value: f"from {rule.name}" for value in made}
-    # A rule's call returns its outputs, and then its statistics in alphabetical order.
+def _names_of_results(equation: Equation) -> Iterable[tuple[Value, str]]:
+    """A rule's call returns its outputs, and then its statistics in alphabetical order."""
+    rule, results = rule_of(equation.source), equation.outputs
+    if rule is None or isinstance(rule, ChunkedLossRule):
+        return []
     statistics = sorted(set(rule._saved) - {*rule._inputs, OUTPUT})
     outputs = len(results) - len(statistics)
-    if not isinstance(rule, ChunkedLossRule) and (outputs == 1 or (outputs > 1 and OUTPUT not in rule._saved)):
-        names |= zip(results, [f"output of {rule.name}"] * outputs + statistics, strict=True)
-    return names.items()
+    if outputs < 1 or (outputs > 1 and OUTPUT in rule._saved):
+        return []
+    return zip(results, [f"output of {rule.name}"] * outputs + statistics, strict=True)
 
 
 def _table(rows: list[tuple[str, str, str, str, str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<><", widths, strict=True)).rstrip()
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<><", widths, strict=True)
+        ).rstrip()
         for row in rows
     ]
 

@@ -88,7 +88,11 @@ def _array_lines(label: str, x: Any, colour: str, with_type: bool = False) -> li
     faults = [(f"  with {part}", FAULT) for part in parts[1:] if part.endswith(("NaN", "inf"))]
     summary = ", ".join(part for part in parts[1:] if not part.endswith(("NaN", "inf")))
     if with_type:
-        return [(f"{label} {parts[0]}", colour), *[(f"  {summary}", colour)] * bool(summary), *faults]
+        return [
+            (f"{label} {parts[0]}", colour),
+            *[(f"  {summary}", colour)] * bool(summary),
+            *faults,
+        ]
     return [(f"{label} {summary}", colour), *faults]
 
 
@@ -164,7 +168,9 @@ def _wire(edge: Edge, edges: list[Edge]) -> str:
     stops = [(lane.x, lane.top, lane.top + lane.height) for lane in edge.lanes]
     for next_x, top, bottom in [*stops, (end, edge.target.top - 7, edge.target.top - 6)]:
         middle = (y + top) / 2
-        path += f"C{x:.1f} {middle:.1f} {next_x:.1f} {middle:.1f} {next_x:.1f} {top:.1f}V{bottom:.1f}"
+        path += (
+            f"C{x:.1f} {middle:.1f} {next_x:.1f} {middle:.1f} {next_x:.1f} {top:.1f}V{bottom:.1f}"
+        )
         x, y = next_x, bottom
     return (
         f'<path d="{path}" fill="none" stroke="{WIRE}" stroke-width="1.3"/>'

@@ -76,7 +76,9 @@ def _backward_births(
     for time, node in enumerate(reversed(nodes), len(nodes)):
         operands = recording.operands[node]
         incoming = _earliest([found.get(y) or overflowed.get(y) for y in node.outputs])
-        forward = _earliest([born.get(x) for x in (*(x for x, _ in operands.values()), *node.outputs)])
+        forward = _earliest(
+            [born.get(x) for x in (*(x for x, _ in operands.values()), *node.outputs)]
+        )
         for name, share in recording.shares.get(node, {}).items():
             x = operands[name][0]
             if level := severity(share):

@@ -109,7 +109,9 @@ def steps_of(
     faults = {} if birth is None else {birth.node: birth.cause}
     walked = [node for node in nodes if node in recording.shares or node in faults]
     labels = defaultdict[Value, str](str, names)
-    prefix = next(p for p in "vuwtr_" if not any(n[:1] == p and n[1:].isdecimal() for n in names.values()))
+    prefix = next(
+        p for p in "vuwtr_" if not any(n[:1] == p and n[1:].isdecimal() for n in names.values())
+    )
     for i, node in enumerate(walked, 1):
         for j, y in enumerate(node.outputs):
             labels[y] = f"{prefix}{i}" + f"[{j}]" * (len(node.outputs) > 1)

@@ -1,6 +1,7 @@
 """A rule's forward and backward as lines of formulas."""
 
 import ast
+import dataclasses
 import inspect
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrules._declaration import OUTPUT
 from jaxrules._examples import Random
 from jaxrules._explain.reader import Findings, UnreadableError, read
 from jaxrules._explain.source import source_of
@@ -29,6 +31,7 @@ from jaxrules._rule import Rule
 # Inputs that most calls leave out. Options that are off by default are found from the signature.
 RARE_INPUTS = {
     "cross_entropy_loss": ("soft_labels", "class_weights"),
+    "dot_product_attention": ("bias",),
     "linear_cross_entropy_loss": ("bias", "class_weights"),
 }
 _NOT_ELEMENTWISE = ("sum", "mean", "max", "min", "matmul", "entry", "onehot", "pair", "spread")
@@ -56,6 +59,12 @@ def switched_off(rule: Rule) -> dict[str, Any]:
     return off | dict.fromkeys(RARE_INPUTS.get(rule.name, ()))
 
 
+def textbook_formulas(rule: Rule, known: dict[str, Any], found: Findings) -> Formulas:
+    """The rule's textbook form, or else its backward with those of the rules that it calls."""
+    found = dataclasses.replace(found, prefer_textbook=True)
+    return backward_formulas(rule, rule.textbook or rule.backward, known, found)
+
+
 def forward_formulas(rule: Rule, known: dict[str, Any], found: Findings) -> Formulas:
     try:
         result = _read(rule.forward, known, found)
@@ -65,7 +74,7 @@ def forward_formulas(rule: Rule, known: dict[str, Any], found: Findings) -> Form
         if isinstance(result, tuple):
             outputs = [_line(_own_name(x) or f"y_{i}", x) for i, x in enumerate(result)]
         else:
-            outputs = [_line("y", result)]
+            outputs = [_line("output" if OUTPUT in rule._inputs else OUTPUT, result)]
         kept = [
             _line(name, x)
             for name, x in statistics.items()
@@ -178,7 +187,7 @@ def _broadcast_inputs(rule: Rule) -> list[str]:
     """For our rules, those that an example broadcasts. A user's rule may broadcast any."""
     if not is_ours(rule):
         return list(rule._differentiable) if len(rule._inputs) > 1 else []
-    if not _is_elementwise(_forward_output(rule)):
+    if not all(map(_is_elementwise, forward_formulas(rule, {}, Findings()).lines)):
         return []
     found = set()
     for example in entries[rule.name].examples:
@@ -186,7 +195,3 @@ def _broadcast_inputs(rule: Rule) -> list[str]:
         whole = np.broadcast_shapes(*shapes.values())
         found |= {name for name, shape in shapes.items() if shape != whole}
     return [name for name in rule._differentiable if name in found]
-
-
-def _forward_output(rule: Rule) -> Symbol:
-    return Symbol("", term(forward_formulas(rule, {}, Findings()).lines))

@@ -50,7 +50,7 @@ MEANINGS: dict[str | Symbol, str] = {
     "broadcast_sum": "Σ with an arrow sums over the axes along which that input was broadcast.",
     **dict.fromkeys(("row_sum", "row_max"), "A row runs along `axis`, or else the last axis."),
     "row_mean": "mean is over each row, which runs along `axis`, or else the last axis.",
-    "batch_sum": "The batch is all the rows.",
+    "batch_sum": "A sum over the batch adds up all the rows.",
     "spread": "spread repeats a value along the axes that were reduced.",
     "onehot": "onehot(i) is a row of zeros with a 1 at i.",
     "pair": _PAIRS,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrules import _dtypes, _labels, _maths, _products, _softmax_maths, _targets
+from jaxrules import _attention_maths, _dtypes, _labels, _maths, _products, _softmax_maths, _targets
 from jaxrules._explain.terms import Call, Constant, Symbol, Term, apply, choose, equals, term
 from jaxrules._ops import (
     activations,
@@ -97,9 +97,10 @@ def _plumbing_for(*functions: Any) -> dict[Any, Notation]:
 _ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: _form(name)
-        for name in ("exp", "log", "sqrt", "tanh", "cosh", "sin", "cos", "abs", "sign", "sigmoid")
+        for name in ("exp", "sqrt", "tanh", "cosh", "sin", "cos", "abs", "sign", "sigmoid")
     },
     **{name: _reduction(name) for name in ("sum", "mean", "max", "min")},
+    "log": lambda x: log(x),  # not the form with a base
     "maximum": _form("maximum", 2),
     "minimum": _form("minimum", 2),
     "matmul": _form("matmul", 2),
@@ -132,7 +133,7 @@ NOTATION: dict[Any, Notation] = {
 
 # Guards, which change no finite value that counts.
 
-MASKED = "Entries that `where` leaves out count as −∞ in the input, and get gradient 0."
+MASKED = "A masked entry counts as −∞ before the exponential, and gets gradient 0."
 LIMITS = "At ±∞ the value and the gradient are their limits."
 
 NOTATION |= _plumbing_for(
@@ -291,7 +292,9 @@ NOTATION |= {
         "The difference with the softmax is taken over a common denominator, where the dominant "
         "class's two large terms cancel exactly.",
     ),
-    _targets.Target: Notation(_target),
+    _targets.Target: Notation(
+        _target, "On paper a token's loss is −log softmax(z)[label], or −Σ q·log softmax(z)."
+    ),
     cross_entropy.add_up: Notation(
         lambda shares, reduction: shares if equals(reduction, "none") else apply("sum", shares),
         'With `reduction="none"` the tokens\' losses are not summed.',
@@ -306,5 +309,25 @@ NOTATION |= {
         lambda p, complement, target: p - target,
         "Near a probability of 1, the difference from the target comes from the complement, "
         "which has not been rounded away.",
+    ),
+}
+
+
+# Attention.
+
+NOTATION |= _plumbing_for(
+    _attention_maths.per_query, _attention_maths.flagged, _attention_maths.where_attending
+) | {
+    _attention_maths.scores: Notation(
+        lambda query, key: query @ transpose(key), "The products are taken for each head."
+    ),
+    _attention_maths.mix: Notation(_form("matmul", 2)),
+    _attention_maths.mix_transposed: Notation(lambda weights, rows, _: transpose(weights) @ rows),
+    _attention_maths.visible: Notation(
+        lambda *_: PLUMBING,
+        "`mask`, `is_causal`, `local_window_size` and `segment_ids` each mask scores in z.",
+    ),
+    _attention_maths.finite: Notation(
+        _unchanged, "A NaN in a key or a value reaches only the queries that see it."
     ),
 }

@@ -15,6 +15,7 @@ from jaxrules._explain.notation import NOTATION, Notation, Record
 from jaxrules._explain.source import source_of
 from jaxrules._explain.terms import Applied, Call, Constant, Symbol, Term, apply, choose, term
 from jaxrules._registry import rules
+from jaxrules._rule import Rule
 
 # What an expression gives: a term, a tuple or dict of values, a module or a function.
 Value = Any
@@ -50,8 +51,9 @@ class UnreadableError(Exception):
 
 @dataclass
 class Findings:
-    """What the helpers that were met add to an explanation."""
+    """How helpers are read, and what those that were met add to an explanation."""
 
+    prefer_textbook: bool = False  # where one rule calls the backward of another
     remarks: dict[str, None] = field(default_factory=dict)  # an ordered set
     helpers: dict[str, Any] = field(default_factory=dict)  # those without a notation, by name
 
@@ -132,8 +134,10 @@ class _Reader:
             is_new = value.definition is not None and value not in self.variables.values()
             if from_call and is_new:  # a line of the function that was called
                 value.name = name
-            if len(name) >= len(value.name) or value.definition is not None:
-                return value  # a second name is only worth a line if it is shorter
+                return value
+            # A second name is only worth a line if it is a gradient's, or much shorter.
+            if not name.startswith("d") and len(name) >= len(value.name) - 1:
+                return value
         return Symbol(name, value)
 
     def term(self, node: ast.expr) -> Term:
@@ -205,9 +209,9 @@ class _Reader:
     def call(self, node: ast.Call) -> Value:
         args = [self.evaluate(each) for each in node.args]
         kwargs = {each.arg or "": self.evaluate(each.value) for each in node.keywords}
-        if "" in kwargs:
+        if "" in kwargs or not isinstance(node.func, ast.Name | ast.Attribute):
             raise UnreadableError
-        name = getattr(node.func, "attr", getattr(node.func, "id", "f"))
+        name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
         owner = self.evaluate(node.func.value) if isinstance(node.func, ast.Attribute) else None
         if isinstance(owner, Term):  # `x.sum()` is `jnp.sum(x)`
             function, args = getattr(jnp, name, None), [owner, *args]
@@ -220,9 +224,12 @@ class _Reader:
                 return self.denote(NOTATION[function], function, args, kwargs)
             except TypeError:
                 pass  # arguments that the notation has no place for: show them all
-        elif any(function in (rule.forward, rule.backward) for rule in rules.values()):
-            return read(function, _bind(function, args, kwargs), self.found, lines=self.lines)
-        elif inspect.isfunction(function) and not _is_from_array_library(function):
+        elif rule := next((r for r in rules.values() if function in (r.forward, r.backward)), None):
+            values = _bind(function, args, kwargs)
+            if self.found.prefer_textbook and function is rule.backward:
+                function = _textbook_for(rule, values)
+            return read(function, values, self.found, lines=self.lines)
+        elif inspect.isfunction(function) and not _is_from_library(function):
             self.found.helpers.setdefault(name, function)
         keywords = [apply("equal", Symbol(key), _checked(value)) for key, value in kwargs.items()]
         return Call(name, (*map(_checked, args), *keywords))
@@ -243,8 +250,15 @@ def _bind(function: Any, args: Any, kwargs: Any) -> dict[str, Value]:
     return defaults | signature.bind(*args, **kwargs).arguments
 
 
-def _is_from_array_library(function: Any) -> bool:
-    return str(function.__module__).partition(".")[0] in ("jax", "numpy")
+def _textbook_for(rule: Rule, values: dict[str, Value]) -> Any:
+    """The rule's textbook form, if it reads nothing that its backward is not given."""
+    if rule.textbook and values.keys() >= inspect.signature(rule.textbook).parameters.keys():
+        return rule.textbook
+    return rule.backward
+
+
+def _is_from_library(function: Any) -> bool:
+    return str(function.__module__).partition(".")[0] in ("jax", "jaxrules", "numpy")
 
 
 def _from_outside(name: str, value: Any) -> Value:

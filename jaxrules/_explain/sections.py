@@ -4,6 +4,7 @@ import dataclasses
 import re
 from dataclasses import dataclass
 
+from jaxrules._backends.chunked_loss import ChunkedLossRule
 from jaxrules._declaration import OUTPUT
 from jaxrules._explain import glossary
 from jaxrules._explain.formulas import (
@@ -13,6 +14,7 @@ from jaxrules._explain.formulas import (
     helper_definitions,
     is_ours,
     switched_off,
+    textbook_formulas,
 )
 from jaxrules._explain.reader import Findings
 from jaxrules._explain.terms import Symbol, Term, parts
@@ -47,9 +49,9 @@ def content_of(rule: Rule) -> Content:
     forward = _section("Forward", forward_formulas(rule, off, found))
     backward = _section("Backward", backward_formulas(rule, rule.backward, off, found))
     sections = [forward, backward]
-    if rule.textbook is not None:
-        formulas = backward_formulas(rule, rule.textbook, off, found)
-        sections.append(_section("Backward, textbook form", formulas))
+    textbook = _section("Backward, textbook form", textbook_formulas(rule, off, found))
+    if rule.textbook is not None or _lines(textbook) != _lines(backward):
+        sections.append(textbook)
     if off:
         sections += _with_options(rule, forward, backward, found)
 
@@ -69,13 +71,9 @@ def content_of(rule: Rule) -> Content:
 
 def local_rule(rule: Rule) -> tuple[str, ...]:
     """The backward's lines as text, with the inputs' own names."""
-    off, write = switched_off(rule), Typesetter(False)
     plain, full = (
-        tuple(
-            f"{write(line)} = {write(line.definition or line)}"
-            for line in backward_formulas(rule, rule.backward, known, Findings()).lines
-        )
-        for known in (off, {})
+        _lines(_section("", backward_formulas(rule, rule.backward, known, Findings())))
+        for known in (switched_off(rule), {})
     )
     return plain if plain == full else (*plain, f"(for options, see explain({rule.name!r}))")
 
@@ -90,14 +88,21 @@ def _with_options(
     rule: Rule, forward: Section, backward: Section, found: Findings
 ) -> list[Section]:
     """The two passes again, where the options that are off by default change them."""
-    write = Typesetter(False)
     general = forward_formulas(rule, {}, found), backward_formulas(rule, rule.backward, {}, found)
     sections = []
     for plain, formulas in zip((forward, backward), general, strict=True):
         full = _section(f"{plain.title}, with every option", formulas)
-        if [write(x) for _, x in full.equations] != [write(x) for _, x in plain.equations]:
-            sections.append(full)
+        if len(full.equations) == len(plain.equations):
+            pairs = zip(full.equations, _lines(full), _lines(plain), strict=True)
+            changed = tuple(equation for equation, new, old in pairs if new != old)
+            full = Section(f"{plain.title}, the lines that options change", changed)
+        sections.append(full)
     return sections
+
+
+def _lines(section: Section) -> tuple[str, ...]:
+    write = Typesetter(False)
+    return tuple(f"{write(left)} = {write(right)}" for left, right in section.equations)
 
 
 def _parts(sections: list[Section]) -> list[Term]:
@@ -109,7 +114,7 @@ def _where(
     written: list[Term], helpers: list[tuple[Term, Term]], letters: dict[str, str]
 ) -> Section:
     keys = dict.fromkeys(map(glossary.key_of, written))
-    definitions = [glossary.DEFINITIONS[k] for k in keys if isinstance(k, str) and k in glossary.DEFINITIONS]
+    definitions = [pair for form, pair in glossary.DEFINITIONS.items() if form in keys]
     sentences = list(dict.fromkeys(glossary.MEANINGS[k] for k in keys if k in glossary.MEANINGS))
     if letters:
         named = ", ".join(f"{letter} is `{name}`" for name, letter in letters.items())
@@ -118,8 +123,10 @@ def _where(
 
 
 def _saves(rule: Rule) -> str:
-    if type(rule)._forward_pass is not Rule._forward_pass:
-        return _listed(rule._saved) + ", within one chunk. See the conventions for what outlives it."
+    if isinstance(rule, ChunkedLossRule):
+        return (
+            _listed(rule._saved) + ", within one chunk. See the conventions for what outlives it."
+        )
     kinds = {
         "input": [name for name in rule._saved if name in rule._inputs],
         "output": [name for name in rule._saved if name == OUTPUT and name not in rule._inputs],

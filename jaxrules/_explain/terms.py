@@ -113,7 +113,8 @@ def multiply(a: Term, b: Term) -> Term:
         return Constant(0)
     if equals(a, 1) or equals(b, 1):
         return b if equals(a, 1) else a
-    return apply("multiply", a, b)
+    quotient = operands_of(b, "divide")
+    return a / quotient[1] if quotient and equals(quotient[0], 1) else apply("multiply", a, b)
 
 
 def negate(x: Term) -> Term:

@@ -204,7 +204,9 @@ class Typesetter:
             is_open = i == len(others) and self.latex and self(factor).startswith(r"\sum")
             is_open = is_open and self._write(factor)[1] == BIG_OPERATOR
             written = self._operand(factor, BIG_OPERATOR if is_open else PRODUCT)
-            is_coefficient = isinstance(previous, Constant) and not re.match(r"\d|\{|\\frac", written)
+            is_coefficient = isinstance(previous, Constant) and not re.match(
+                r"\d|\{|\\frac", written
+            )
             if self.latex:
                 result += (" " if is_coefficient or is_open else r" \cdot ") + written
             else:

@@ -1,5 +1,6 @@
 """Joins the equations of each call into one node."""
 
+import math
 import re
 import string
 from collections import Counter
@@ -54,19 +55,17 @@ class Node:
             for use in uses_of(each)
             if use[0] not in made and (not use[0].is_literal or _is_written_by_user(self, each))
         )
-        names = _parameter_names(main)
-        if names is None:
-            count = len(outside)
-            letters = string.ascii_lowercase if count <= 26 else [f"a{i}" for i in range(count)]
-            return dict(zip(["x"] if count == 1 else letters, outside, strict=False))
-        # Each prepared operand lends its name to the first input behind it that has none.
-        named = {use: name for name, use in zip(names, uses_of(main), strict=True)}
-        for name, value in zip(names, main.inputs, strict=True):
+        # Each operand of the main equation gives its place to the first free input behind it.
+        places = {use: i for i, use in enumerate(uses_of(main)) if use in outside}
+        for i, value in enumerate(main.inputs):
             behind = self._behind(value) if value in made else set()
-            if free := [use for use in outside if use[0] in behind and use not in named]:
-                named[free[0]] = name
-        result = {named.get(use, f"input {i}"): use for i, use in enumerate(outside)}
-        return dict(sorted(result.items(), key=lambda item: [*names, item[0]].index(item[0])))
+            if free := [use for use in outside if use[0] in behind and use not in places]:
+                places[free[0]] = i
+        uses = sorted(outside, key=lambda u: places.get(u, math.inf))
+        if names := _parameter_names(main):
+            return {names[places[u]] if u in places else f"input {i}": u for i, u in enumerate(uses)}
+        letters = string.ascii_lowercase if len(uses) <= 26 else [f"a{i}" for i in range(len(uses))]
+        return dict(zip("x" if len(uses) == 1 else letters, uses, strict=False))
 
     def _behind(self, value: Value) -> set[Value]:
         found = {value}
@@ -133,7 +132,9 @@ def _parameter_names(equation: Equation) -> list[str] | None:
     rule = rule_of(equation.source)
     if rule is None or "jvp(" in str(equation.source.source_info.name_stack):
         return None
-    places = [re.fullmatch(r"args\[(\d+)\]", n) for n in debug_info_of(equation.source).arg_names or ()]
+    places = [
+        re.fullmatch(r"args\[(\d+)\]", n) for n in debug_info_of(equation.source).arg_names or ()
+    ]
     names = [rule._inputs[int(place[1]) - 1] for place in places if place] or list(rule._inputs)
     captured = len(equation.inputs) - len(names)
     return [f"captured {i}" for i in range(captured)] + names if captured >= 0 else None

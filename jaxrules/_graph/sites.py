@@ -16,6 +16,7 @@ Frame = tuple[CodeType, int]  # the code, and the offset of the running instruct
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TOOL = os.path.dirname(__file__) + os.sep
 _OPS = tuple(_PACKAGE + folder + os.sep for folder in ("_ops", "_backends"))
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), _PACKAGE)
 
@@ -31,7 +32,9 @@ class Site:
     def of(cls, traceback: Any) -> "Site":
         frames = () if traceback is None else tuple(zip(*traceback.raw_frames(), strict=True))
         cut = next((i for i, (code, _) in enumerate(frames) if not _is_library(code)), len(frames))
-        return cls(frames[:cut], frames[cut:])
+        # What lies beyond the call of `f` differs from one trace of it to the next.
+        ends = (i for i, (code, _) in enumerate(frames) if code.co_filename.startswith(_TOOL))
+        return cls(frames[:cut], frames[cut : next(ends, len(frames) - 1) + 1])
 
     @property
     def function(self) -> str | None:
@@ -43,8 +46,6 @@ class Site:
     def location(self) -> str:
         """`file:line` in the user's own code."""
         for code, offset in self.outside:
-            if code.co_filename.startswith(os.path.dirname(__file__)):
-                break  # further out is only the call of the tool
             if not code.co_filename.startswith(_INSTALLED):
                 line = next((n for start, end, n in code.co_lines() if start <= offset < end), 0)
                 return f"{os.path.basename(code.co_filename)}:{line}"
@@ -67,6 +68,8 @@ def _public_name(code: CodeType) -> str | None:
         return None
     folder = code.co_filename.removeprefix(_JAX).removeprefix("_src" + os.sep).split(os.sep)[0]
     name = code.co_name.lstrip("_")
+    if folder == "numpy" and name in ("getitem", "rewriting_take"):
+        return "index"
     return name if any(name in vars(module) for module in _modules(folder)) else None
 
 
