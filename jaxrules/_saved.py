@@ -1,7 +1,7 @@
 """`saved_for_backward`: what the backward pass keeps, from shapes alone."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +86,12 @@ def saved_for_backward(f: Callable[..., Any], *args: Any) -> SavedForBackward:
     barrier = program.equations[cut]
 
     # Differentiated code is named after the derivative (`cos` for `sin`), so names come from `f`.
-    calls = nodes_of(flatten(jax.make_jaxpr(_results_of(arguments))(*arguments.arrays), open_checkpoints=False))
-    by_site = {node.main.site.outside: node for node in calls}
+    calls = nodes_of(
+        flatten(jax.make_jaxpr(_results_of(arguments))(*arguments.arrays), open_checkpoints=False)
+    )
+    by_site = defaultdict[Any, list[Node]](list)
+    for call in calls:
+        by_site[call.main.site.outside].append(call)
     made_by = {x: _call_of(e, by_site) for e in program.equations[:cut] for x in e.outputs}
     names = {value: f"from {node.name}" for value, node in made_by.items() if node}
     names |= {x: name for e in program.equations[:cut] for x, name in _names_of_results(e)}
@@ -129,18 +133,19 @@ def _trace_both_passes(arguments: Arguments) -> Program:
         )
         residuals, structure = jax.tree.flatten(backward)
         residuals = lax.optimization_barrier(residuals)
-        structure.unflatten(residuals)(results)
+        jax.tree.unflatten(structure, residuals)(results)
         return residuals
 
     return flatten(jax.make_jaxpr(both_passes)(*arguments.arrays), open_checkpoints=False)
 
 
-def _call_of(equation: Equation, by_site: dict[Any, Node]) -> Node | None:
+def _call_of(equation: Equation, by_site: dict[Any, list[Node]]) -> Node | None:
     """The call that an equation of either pass belongs to: it carries that call's traceback."""
-    if rule_of(equation.source):
-        return Node([equation])
     frames = equation.site.outside  # a custom derivative adds frames of its own
-    return next((by_site[frames[i:]] for i in range(len(frames)) if frames[i:] in by_site), None)
+    calls = next((by_site[frames[i:]] for i in range(len(frames)) if frames[i:] in by_site), [])
+    # One place can make several calls, as `for op in ops: x = op(x)` does.
+    rule = rule_of(equation.source)
+    return next((node for node in calls if node.rule is rule), calls[0] if calls else None)
 
 
 def _names_of_results(equation: Equation) -> Iterable[tuple[Value, str]]:

@@ -26,7 +26,8 @@ class Walk:
         value: The function's result.
         gradients: One for each argument, with its structure.
         steps: One for each op that a gradient passes through, the last op first.
-        first_nonfinite: The step that gave birth to a NaN or inf in `value` or `gradients`.
+        first_nonfinite: The step at which a NaN or inf is born, or None. One that reaches `value`
+            or `gradients` comes first, and a mask's −inf does not count.
     """
 
     value: Array

@@ -1,16 +1,17 @@
 """Follows a NaN or an infinity in the result or a gradient back to where it was born.
 
-One that never gets that far is harmless. An infinity that was given, such as a mask's −inf, has no
-birth, and so is not blamed for a NaN that a later step makes of it.
+An infinity that was given, such as a mask's −inf, has no birth, and so is not blamed for a NaN that
+a later step makes of it. If the result and the gradients are finite, the forward's infinities were
+all masks in effect, and only a NaN, or an infinity in the backward pass, is worth a report.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrules._backprop.recording import Recording
-from jaxrules._dtypes import is_float
 from jaxrules._graph.equations import Program, Value
 from jaxrules._graph.nodes import Node
 
@@ -22,10 +23,11 @@ class Birth:
     time: int  # counts through the forward pass and then on through the backward
     node: Node
     cause: str
+    is_suspect: bool = True  # even if it reaches nothing
 
 
 def severity(x: Any) -> int:
-    if not is_float(x) and not isinstance(x, float):
+    if not jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact):
         return FINITE
     x = np.asarray(x)
     return NAN if np.isnan(x).any() else INFINITE if np.isinf(x).any() else FINITE
@@ -38,7 +40,10 @@ def find_birth(program: Program, nodes: list[Node], recording: Recording) -> Bir
     if level[result]:
         return born.get(result) or given.get(result)
     in_cotangent = _backward_births(nodes, recording, born)
-    return _earliest([in_cotangent.get(value) for value in program.inputs])
+    if birth := _earliest([in_cotangent.get(value) for value in program.inputs]):
+        return birth
+    birth = _earliest([b for b in (*born.values(), *in_cotangent.values()) if b.is_suspect])
+    return birth and replace(birth, cause=f"{birth.cause}, but a later step drops it")
 
 
 def _forward_births(
@@ -56,10 +61,11 @@ def _forward_births(
             if inherited:
                 born[y] = inherited
             elif level[y] > worst:
-                born[y] = Birth(time, node, f"{_word(level[y])} is born in its forward pass")
+                cause = f"{_word(level[y])} is born in its forward pass"
+                born[y] = Birth(time, node, cause, is_suspect=level[y] == NAN)
             else:
                 cause = f"its operand {next(iter(suspects))} already holds {_word(worst)}"
-                here = Birth(time, node, cause)
+                here = Birth(time, node, cause, is_suspect=False)
                 if worst == NAN:
                     born[y] = here
                 else:

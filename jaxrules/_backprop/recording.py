@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrules._dtypes import is_float
 from jaxrules._graph.arguments import Arguments
 from jaxrules._graph.equations import Program, Value
 from jaxrules._graph.nodes import Node, Use, uses_of
@@ -30,7 +29,7 @@ def record(program: Program, nodes: list[Node], arguments: Arguments) -> Recordi
     operands = {node: node.operands() for node in nodes}
     places: list[tuple[Any, Value]] = [(y, y) for node in nodes for y in node.outputs]
     places += [((node, use), use[0]) for node in nodes for use in operands[node].values()]
-    probed = [(key, value) for key, value in places if is_float(value.type)]
+    probed = [(key, value) for key, value in places if _has_gradient(value.type)]
     index = {key: i for i, (key, _) in enumerate(probed)}
     varying: set[Value] = set()
 
@@ -70,6 +69,10 @@ def record(program: Program, nodes: list[Node], arguments: Arguments) -> Recordi
     cotangents = {value: found[index[value]] for value in reached if value in index}
     cotangents |= {program.inputs[i]: g for i, g in zip(arguments.floats, gradients, strict=True)}
     return Recording(operands, dict(zip(shown, values, strict=True)), cotangents, shares, gradients)
+
+
+def _has_gradient(type_: Any) -> bool:
+    return hasattr(type_, "dtype") and jnp.issubdtype(type_.dtype, jnp.inexact)
 
 
 def _negative_zeros(type_: Any) -> Array:

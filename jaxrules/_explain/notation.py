@@ -42,6 +42,7 @@ class Record:
     members: dict[str, Any]
 
 
+ENTRIES, CLASSES = Symbol("n"), Symbol("K")
 NONE = Constant(None)
 PLUMBING = Constant("plumbing")  # a value that only guards read, and so is never shown
 
@@ -88,6 +89,10 @@ def _slope_of_sigmoid(x: Term) -> Term:
 
 def _slope_of_tanh(x: Term) -> Term:
     return 1 / apply("cosh", x) ** 2
+
+
+def _written_out(*functions: Any) -> dict[Any, Notation]:
+    return dict.fromkeys(functions, Notation(None))
 
 
 def _plumbing_for(*functions: Any) -> dict[Any, Notation]:
@@ -188,10 +193,7 @@ NOTATION |= {
     ),
     _maths.normal_cdf: Notation(_form("normal_cdf")),
     _maths.normal_pdf: Notation(_form("normal_pdf")),
-    **dict.fromkeys(
-        (_maths.silu, _maths.silu_slope, _maths.gelu, _maths.gelu_slope, losses.clamp),
-        Notation(None),
-    ),
+    **_written_out(_maths.silu, _maths.silu_slope, _maths.gelu, _maths.gelu_slope, losses.clamp),
     _maths.soft_cap: Notation(_soft_cap),
     _maths.soft_cap_slope: Notation(
         lambda x, cap: Constant(1) if cap == NONE else _slope_of_tanh(x / cap)
@@ -208,8 +210,6 @@ NOTATION |= {
 
 # Products, reductions, indexing and rotations.
 
-ENTRIES = Symbol("n")
-CLASSES = Symbol("K")
 TRANSPOSED = "With `transpose_weight=True` the weight and its gradient are stored transposed."
 
 
@@ -230,6 +230,7 @@ NOTATION |= {
     ),
     _products.plus: Notation(lambda y, bias: y if bias == NONE else y + bias),
     reductions.spread: Notation(_form("spread")),
+    reductions.only_at: Notation(lambda winners, dy: dy * winners),
     reductions.indicator: Notation(_form("indicator")),
     indexing.entry: Notation(_form("entry", 2)),
     indexing.place: Notation(lambda dy, index, x_shape: dy * apply("onehot", index)),
@@ -325,7 +326,7 @@ NOTATION |= _plumbing_for(
     _attention_maths.mix_transposed: Notation(lambda weights, rows, _: transpose(weights) @ rows),
     _attention_maths.visible: Notation(
         lambda *_: PLUMBING,
-        "`mask`, `is_causal`, `local_window_size` and `segment_ids` each mask scores in z.",
+        "`mask`, `is_causal`, `local_window_size` and `segment_ids` each mask some of the scores.",
     ),
     _attention_maths.finite: Notation(
         _unchanged, "A NaN in a key or a value reaches only the queries that see it."

@@ -41,7 +41,8 @@ _CONDITIONS: dict[type, tuple[str, Callable[..., Any]]] = {
     **dict.fromkeys((ast.NotEq, ast.IsNot), ("not_equal", operator.ne)),
     **dict.fromkeys((ast.And, ast.BitAnd), ("and", lambda a, b: a and b)),
     **dict.fromkeys((ast.Or, ast.BitOr), ("or", lambda a, b: a or b)),
-    **dict.fromkeys((ast.Not, ast.Invert), ("not", operator.not_)),
+    ast.Not: ("not", operator.not_),
+    ast.Invert: ("not", operator.not_),
 }
 
 
@@ -214,7 +215,8 @@ class _Reader:
         name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
         owner = self.evaluate(node.func.value) if isinstance(node.func, ast.Attribute) else None
         if isinstance(owner, Term):  # `x.sum()` is `jnp.sum(x)`
-            function, args = getattr(jnp, name, None), [owner, *args]
+            function: Any = getattr(jnp, name, None)
+            args = [owner, *args]
         else:
             function = self.evaluate(node.func)
         if isinstance(owner, Record):

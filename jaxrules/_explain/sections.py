@@ -58,6 +58,7 @@ def content_of(rule: Rule) -> Content:
     helpers = helper_definitions(found)
     written = _parts([*sections, Section("", tuple(helpers))])
     names = {x.name for x in written if isinstance(x, Symbol)}
+    names |= {name[1:] for name in names if name[0] == "d" and name[1:] in glossary.LETTERS}
     letters = glossary.letters_for(rule.name, names) if is_ours(rule) else {}
     sections += [
         _where(written, helpers, letters),

@@ -52,7 +52,7 @@ def _compiles_to(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     if tuple(names) != code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
         return False
     if isinstance(node, ast.FunctionDef):
-        first_line = min(each.lineno for each in (node, *node.decorator_list))
+        first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
         return (node.name, first_line) == (code.co_name, code.co_firstlineno)
     # Several lambdas may share a line, but only one has an instruction that spans this body.
     body = node.body

@@ -109,7 +109,7 @@ _IN_MATHS = (
     | {"{": r"\lbrace", "}": r"\rbrace", "\\": r"\backslash", "^": r"\wedge", "~": r"\sim"}
     | {"<": "{ < }", ">": "{ > }", "|": r"\vert", "−": "{-}", "·": r"\cdot", "→": r"\to"}
     | {"²": "{}^{2}", "³": "{}^{3}", "ᵀ": r"{}^{\top}", "½": r"\tfrac{1}{2}", "√": r"\surd"}
-    | {"∞": r"\infty", "ℓ": r"\ell", "×": r"\times"}
+    | {"∞": r"\infty", "±": r"\pm", "≤": r"\le", "≥": r"\ge", "ℓ": r"\ell", "×": r"\times"}
 )
 _SUPERSCRIPTS = {2: "²", 3: "³"}
 _TALL = re.compile(r"\\(frac|sum|begin|max_|min_|sqrt)")
@@ -131,7 +131,7 @@ class Typesetter:
 
     latex: bool
     letters: Mapping[str, str] = field(default_factory=dict)
-    arrays: frozenset[str] = frozenset()  # the names before which a `d` means a gradient
+    arrays: frozenset[str] = frozenset()  # the names in use, before which `d` means a gradient
 
     def __call__(self, x: Term) -> str:
         return self._write(x)[0]
@@ -173,7 +173,7 @@ class Typesetter:
             exponent = x.operands[1]
             if isinstance(exponent, Constant) and exponent.value in _SUPERSCRIPTS:
                 return self._operand(x.operands[0], ATOM) + _SUPERSCRIPTS[exponent.value], POWER
-        is_tall_exp = x.form == "exp" and _TALL.search(self(x.operands[0]))
+        is_tall_exp = x.form == "exp" and ("e" in self.arrays or _TALL.search(self(x.operands[0])))
         form = FORMS["tall_exp" if is_tall_exp else x.form][self.latex]
         needs = form.needs + (CASES,) * len(x.operands)
         written = [self._operand(each, need) for each, need in zip(x.operands, needs, strict=False)]

@@ -35,7 +35,7 @@ class Arguments:
         leaves = list(self._leaves)
         for place, x in zip(self._places, arrays, strict=True):
             leaves[place] = x
-        return self._f(*self._structure.unflatten(leaves))
+        return self._f(*jax.tree.unflatten(self._structure, leaves))
 
     def with_floats(self, arrays: Sequence[Any], floats: Sequence[Any]) -> list[Any]:
         replaced = dict(zip(self.floats, floats, strict=True))
@@ -45,7 +45,7 @@ class Arguments:
         """In the arguments' structure. Integers get what `jax.grad(allow_int=True)` gives them."""
         known = {self._places[i]: g for i, g in zip(self.floats, of_floats, strict=True)}
         leaves = [known[i] if i in known else _no_gradient(x) for i, x in enumerate(self._leaves)]
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 def _is_traced(leaf: Any) -> bool:

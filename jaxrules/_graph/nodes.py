@@ -30,19 +30,21 @@ class Node:
 
     @property
     def rule(self) -> Rule | None:
-        return rule_of(self.main.source)
+        """None too for a rule's backward, which is a call of its own if `f` takes a gradient."""
+        source = self.main.source
+        return None if "transpose(" in str(source.source_info.name_stack) else rule_of(source)
 
     @property
     def name(self) -> str:
-        if rule := self.rule:
-            return rule.name
         source = self.main.source
+        if rule := rule_of(source):
+            return rule.name if self.rule else f"{rule.name}_backward"
         if name := self.main.site.function:
             return name
         if source.primitive.name == "jit":
             return source.params["name"].lstrip("_")
         if source.primitive.name.startswith("custom_") and (info := debug_info_of(source)):
-            return info.func_name
+            return source.primitive.name if info.func_name == "<lambda>" else info.func_name
         return _PRIMITIVE_NAMES.get(source.primitive.name, source.primitive.name)
 
     def operands(self) -> dict[str, Use]:
@@ -63,7 +65,9 @@ class Node:
                 places[free[0]] = i
         uses = sorted(outside, key=lambda u: places.get(u, math.inf))
         if names := _parameter_names(main):
-            return {names[places[u]] if u in places else f"input {i}": u for i, u in enumerate(uses)}
+            return {
+                names[places[u]] if u in places else f"input {i}": u for i, u in enumerate(uses)
+            }
         letters = string.ascii_lowercase if len(uses) <= 26 else [f"a{i}" for i in range(len(uses))]
         return dict(zip("x" if len(uses) == 1 else letters, uses, strict=False))
 
@@ -106,6 +110,8 @@ def _continues(group: list[Equation], equation: Equation) -> bool:
         return False
     if not first.site.outside or (rule_of(equation.source) and Node(group).rule):
         return False
+    if equation.site.callee != first.site.callee:
+        return False  # `for op in ops: x = op(x)`
     # In the user's loop the same place calls again. The equations of an inlined `jit` also have
     # equal tracebacks, but share the very object.
     repeated = [each for each in group if each.site == equation.site]

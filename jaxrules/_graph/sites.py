@@ -43,6 +43,11 @@ class Site:
         return next(filter(None, names), None)
 
     @property
+    def callee(self) -> CodeType | None:
+        """The library function that the user's code entered."""
+        return self.inside[-1][0] if self.inside else None
+
+    @property
     def location(self) -> str:
         """`file:line` in the user's own code."""
         for code, offset in self.outside:

@@ -1,0 +1,204 @@
+import functools
+import math
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxrules
+from jaxrules import Rule, explain
+from jaxrules._cli import main
+from jaxrules._explain.catalogue import COMMAND, catalogue
+
+
+def lines_of(op):
+    return [line.strip() for line in str(explain(op)).splitlines()]
+
+
+def formula_of(forward):
+    return lines_of(Rule(forward, lambda dy: dy, name="f"))[3]
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("relu", "dx = dy·[y > 0]"),
+        ("gelu", "dx = dy·(Φ(x) + x·φ(x))"),
+        ("sigmoid", "dx = dy·σ(x)·σ(−x)"),
+        ("sigmoid", "dx = dy·y·(1 − y)"),
+        ("mul", "da = Σ→a(dy·b)"),
+        ("dot", "da = dy·b"),
+        ("pow", "dx = dy·p·x^(p − 1)"),
+        ("matmul", "db = aᵀ @ dy"),
+        ("layer_norm", "dx = rstd·(h − mean(h) − x̂·mean(h·x̂))"),
+        ("layer_norm", "The inputs x, scale; the statistics mean, rstd."),
+        ("sum", "No array."),
+        ("max", "Ties share the gradient equally."),
+        ("bce_with_logits_loss", "dz = dℓ·(σ(z) − t)"),
+        ("cross_entropy_loss", "dz = softmax(z) − onehot(labels)"),
+        ("linear_cross_entropy_loss", "dz = softmax(z) − onehot(labels)"),
+        ("dot_product_attention", "dz = p·(dp − Σ_row(dp·p))"),
+    ],
+)
+def test_reads_like_the_textbook(name, line):
+    assert line in lines_of(name)
+
+
+def test_takes_an_op_its_name_or_its_rule():
+    ways = (jaxrules.softmax, "softmax", "jaxrules.softmax", jaxrules.rules["softmax"])
+    assert {str(explain(way)) for way in ways} == {str(explain("softmax"))}
+
+
+def test_refuses_anything_else():
+    with pytest.raises(ValueError, match="Did you mean layer_norm"):
+        explain("layernorm")
+    with pytest.raises(TypeError, match=r"got the function `relu`.*backprop"):
+        explain(jax.nn.relu)
+    with pytest.raises(TypeError, match="got 3"):
+        explain(3)
+
+
+def assert_balanced(latex):
+    assert latex.count("{") == latex.count("}")
+    assert latex.count(r"\left") == latex.count(r"\right")
+    assert re.findall(r"\\begin(\{\w+\})", latex)[::-1][-1:] == ["{aligned}"]
+
+
+@pytest.mark.parametrize("name", jaxrules.rules)
+def test_latex_is_portable(name):
+    explanation = explain(name)
+    assert_balanced(explanation.latex)
+    assert explanation.latex.isascii()
+    for maths in explanation._repr_markdown_().split("$$")[1::2]:
+        assert_balanced(maths)
+        # A repository page drops a backslash before punctuation, and refuses \operatorname.
+        assert not re.search(r"\\[^a-zA-Z]|operatorname|<\S", maths)
+
+
+def test_latex_of_a_norm():
+    latex = explain("rms_norm").latex
+    assert r"\frac{1}{\sqrt{\mathrm{mean}({x}^{2}) + \varepsilon}}" in latex
+    assert r"d\gamma &= \sum_{\text{batch}} dy \cdot \hat{x}" in latex
+
+
+def test_catalogue_is_current():
+    page = Path(__file__).parents[2] / "docs" / "catalogue.md"
+    assert page.read_text(encoding="utf-8") == catalogue(), f"stale: run `{COMMAND}`"
+
+
+def test_command(capsys):
+    assert main(["explain", "relu"]) == 0
+    assert capsys.readouterr().out == f"{explain('relu')}\n"
+    assert main(["explain", "relu", "--latex"]) == 0
+    assert capsys.readouterr().out == explain("relu").latex + "\n"
+    assert main(["explain", "sofmax"]) == 2
+    assert "Did you mean softmax" in capsys.readouterr().err
+
+
+# Users' rules.
+
+
+def bump(t):
+    square = t * t
+    return jnp.exp(-square)
+
+
+def scaled_bump_forward(x, scale, *, width=1.0):
+    u = x / width
+    return scale * bump(u), {"u": u}
+
+
+def scaled_bump_backward(dy, scale, u, *, width):
+    dscale = dy * bump(u)
+    dx = -2 * u * scale * dscale / width
+    return dx, dscale
+
+
+def test_a_users_rule_with_a_helper_and_a_broadcast():
+    lines = lines_of(Rule(scaled_bump_forward, scaled_bump_backward, notes="Smooth."))
+    assert {
+        "scaled_bump(x, scale, *, width=1.0)",
+        "y = scale·bump(u)",
+        "dscale = Σ→scale(dy·bump(u))",
+        "dx = Σ→x(−2·u·scale·dy·bump(u) / width)",  # from dscale as it was before its sum
+        "bump(t) = exp(−t·t)",
+        "The input scale; the statistic u.",
+        "Smooth.",
+    } <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("forward", "formula"),
+    [
+        (lambda x: x - (x - 1), "x − (x − 1)"),
+        (lambda x: (-x) ** 2 + -(x**2), "(−x)² − x²"),
+        (lambda x: (x**2) ** 3, "(x²)³"),
+        (lambda x: x / (2 * x) / x, "x / (2·x) / x"),
+        (lambda x: x * (x @ x.T), "x·(x @ xᵀ)"),
+        (lambda x: (x * x) @ x, "(x·x) @ x"),
+        (lambda x: x * -2.5e-8, "x·(−2.5e-8)"),
+        (lambda x: math.sqrt(2 / math.pi) * x, "√(2 / π)·x"),
+        (lambda x: x.sum(-1, keepdims=True)[..., None], "Σ_row(x)"),
+        (lambda x: jnp.where((x > 0) & (x < 1), x, 1), "x if x > 0 and x < 1 else 1"),
+        (lambda x: jnp.cumsum(x[1:], axis=0), "cumsum(x[1:], axis = 0)"),
+        (lambda x: jnp.sum(x, where=x > 0), "sum(x, where = (x > 0))"),
+        (lambda x: jax.nn.sigmoid(x) * jaxrules.tanh(x), "σ(x)·tanh(x)"),
+    ],
+)
+def test_expressions_keep_their_meaning(forward, formula):
+    assert formula_of(forward) == f"y = {formula}"
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    first, second = lambda x: x + 1, lambda x: x + 2
+    assert (formula_of(first), formula_of(second)) == ("y = x + 1", "y = x + 2")
+
+
+def test_wrapped_functions_are_read():
+    assert formula_of(jax.jit(lambda x: x + 1)) == "y = x + 1"
+    assert formula_of(functools.partial(lambda x, *, k: k * x, k=2)) == "y = k·x"
+
+
+def test_branches_and_reassignments():
+    def forward(x, *, shifted):
+        x = 2 * x
+        if shifted:
+            x += 1
+        return x
+
+    assert lines_of(Rule(forward, lambda dy: 2 * dy))[3:6] == [
+        "x_1 = 2·x",
+        "x_2 = x_1 + 1 if shifted else x_1",
+        "y = x_2",
+    ]
+
+
+def test_a_loop_is_shown_as_code():
+    def forward(x):
+        for _ in range(3):
+            x = x * 2
+        return x
+
+    rule = Rule(forward, lambda dy: 8 * dy)
+    assert {"for _ in range(3):", "dx = 8·dy"} <= set(lines_of(rule))
+    assert_balanced(explain(rule).latex)
+
+
+def test_without_source_the_rest_is_still_shown():
+    rule = Rule(eval("lambda x: x * x"), eval("lambda dy, x: 2 * x * dy"), name="sq", notes="Even.")
+    for shown in (str(explain(rule)), explain(rule).latex, explain(rule)._repr_markdown_()):
+        assert shown.count("source is not available") == 2
+        assert "The input" in shown
+        assert "Even." in shown
+
+
+def test_users_text_stays_text():
+    text = r"<b>100%</b> $x$ \input{a} [link](b) *c*"
+    explanation = explain(Rule(lambda x: x, lambda dy: dy, name=text, notes=text))
+    assert text in str(explanation)
+    prose = re.sub(r"```.*?```|\$\$\n.*?\n\$\$", "", explanation._repr_markdown_(), flags=re.S)
+    assert not re.search(r"<b>|(?<!\\)\$|\]\(|(?<!\\)\*c", prose)
+    assert not re.search(r"\\input|(?<!\\)[%$]", explanation.latex)
+    assert_balanced(explanation.latex)

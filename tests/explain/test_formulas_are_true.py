@@ -1,0 +1,169 @@
+"""Evaluates the formulas that are shown, with NumPy, and compares them with the op."""
+
+import math
+import operator
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrules
+from jaxrules._examples import Example, distributions, integers, normal, uniform
+from jaxrules._explain import formulas, glossary, notation
+from jaxrules._explain.reader import Findings
+from jaxrules._explain.terms import Call, Constant, Symbol, parts
+from jaxrules._registry import entries
+from tests.helpers import assert_close, jit_value_and_vjp, random_like
+
+LOSS_OPTIONS = {
+    "class_weights": uniform(0.5, 2, 6),
+    "label_smoothing": 0.1,
+    "z_loss": 0.1,
+    "softcap": 3.0,
+}
+FUSED = {
+    "x": normal(4, 8),
+    "weight": normal(8, 6),
+    "labels": integers(0, 6, 4),
+    "reduction": "none",
+}
+HEAD = {"query": normal(4, 1, 8), "key": normal(6, 1, 8), "value": normal(6, 1, 2)}
+# The formulas speak of matrices and rows, so some ops get flatter inputs than their examples have.
+PLAIN = {
+    "matmul": Example(a=normal(4, 6), b=normal(6, 8)),
+    "linear": Example(x=normal(4, 6), weight=normal(6, 8), bias=normal(8)),
+    "pick": Example(x=normal(6), index=2),
+    "mul": Example(a=normal(4, 1), b=normal(6)),
+    "div": Example(a=normal(4, 1), b=uniform(1, 2, 6)),
+    "elu": Example(x=normal(4, 6), alpha=uniform(1, 2, 6)),
+    "linear_cross_entropy_loss": Example(**FUSED),
+    "dot_product_attention": Example(**HEAD),
+}
+WITH_OPTIONS = [
+    ("cross_entropy_loss", Example(logits=normal(4, 6), labels=integers(0, 6, 4), **LOSS_OPTIONS)),
+    (
+        "cross_entropy_loss",
+        Example(logits=normal(4, 6), labels=distributions(4, 6), **LOSS_OPTIONS),
+    ),
+    ("linear_cross_entropy_loss", Example(**FUSED, bias=normal(6), **LOSS_OPTIONS)),
+    ("dot_product_attention", Example(**HEAD, bias=normal(1, 4, 6), softcap=2.0)),
+    ("rms_norm", Example(x=normal(4, 6), scale=normal(6), scale_offset=1.0)),
+]
+OPERATORS = {
+    "divide": operator.truediv,
+    "negate": operator.neg,
+    "cases": lambda c, a, b: (a if c else b) if np.ndim(c) == 0 else np.where(c, a, b),
+    "equal": lambda a, b: a is None if b is None else a == b,
+    "indicator": lambda condition: condition * 1.0,
+    "erf": np.vectorize(math.erf),
+    "row_sum": lambda x: x.sum(-1, keepdims=True),
+    "row_mean": lambda x: x.mean(-1, keepdims=True),
+    "row_max": lambda x: x.max(-1, keepdims=True),
+    "batch_sum": lambda x: x.reshape(-1, x.shape[-1]).sum(0),
+    "axis_sum": np.sum,
+    "axis_mean": np.mean,
+    "axis_max": np.max,
+    "axis_min": np.min,
+    "first": lambda x: np.split(x, 2, -1)[0],
+    "second": lambda x: np.split(x, 2, -1)[1],
+    "pair": lambda a, b: np.concatenate([a, b], -1),
+}
+
+
+def evaluate(x, values):
+    if isinstance(x, Constant):
+        return x.value
+    if isinstance(x, Symbol):
+        return values[x.name] if x.definition is None else evaluate(x.definition, values)
+    form = x.name if isinstance(x, Call) else x.form
+    a, *others = (evaluate(each, values) for each in x.operands)
+    if form in glossary.DEFINITIONS:
+        return evaluate(glossary.DEFINITIONS[form][1], {"x": a})
+    if form == "broadcast_sum":
+        shape = (1,) * (a.ndim - np.ndim(others[0])) + np.shape(others[0])
+        return a.sum(tuple(i for i, size in enumerate(shape) if size == 1))
+    if form == "spread":
+        return np.broadcast_to(a[..., None], values["x"].shape)
+    if form == "onehot":
+        return 1.0 * (a == np.arange(values["K"]))
+    if form == "entry":
+        return np.take_along_axis(a, others[0], -1) if np.ndim(others[0]) else a[others[0]]
+    return (OPERATORS.get(form) or getattr(np, form))(a, *others)
+
+
+def call_of_rule(name, example, monkeypatch):
+    """The options and inputs with which the op enters its rule."""
+    rule, calls = jaxrules.rules[name], []
+    with monkeypatch.context() as patch:
+        patch.setattr(rule, "_jitted", lambda *call: calls.append(call) or np.zeros(()))
+        rule(**example.draw(np.float32))
+    options, *arrays = calls[0]
+    return options, dict(zip(rule._inputs, arrays, strict=True))
+
+
+def assert_formulas_hold(name, example, known, monkeypatch):
+    rule = jaxrules.rules[name]
+    options, inputs = call_of_rule(name, example, monkeypatch)
+    floats = {n: inputs[n] for n in rule._differentiable if inputs[n] is not None}
+    y, (gradients,) = jit_value_and_vjp(
+        lambda floats: rule._jitted(options, *(inputs | floats).values()), floats
+    )
+
+    values = dict(options) | jax.tree.map(np.asarray, inputs)
+    values["dy"] = random_like(y)
+    data = values["weight" if "weight" in values else rule._inputs[0]]
+    values |= {"K": data.shape[-1], "n": data.shape[-1] if name == "mean" else data.size}
+    if name == "dot_product_attention":
+        values |= {n: values[n][:, 0] for n in (*HEAD, "dy")}
+        values["bias"] = None if inputs["bias"] is None else values["bias"][0]
+    if name == "rope":
+        values["positions"] = values["positions"][..., None, None]
+    if name == "linear_cross_entropy_loss":
+        values["dy"] = values["dy"][:, None]
+
+    def results(shown):
+        assert shown.lines
+        return {line.name: evaluate(line, values) for line in shown.lines}
+
+    def assert_same(got, want):
+        assert_close(np.reshape(got, want.shape), want, 2e-5)
+
+    values |= results(formulas.forward_formulas(rule, known, Findings()))
+    outputs = ("normed", "total") if name == "add_rms_norm" else ("y",)
+    for output, want in zip(outputs, jax.tree.leaves(y), strict=True):
+        assert_same(values[output], want)
+    for shown in (
+        formulas.backward_formulas(rule, rule.backward, known, Findings()),
+        formulas.textbook_formulas(rule, known, Findings()),
+    ):
+        found = results(shown)
+        for input_, want in gradients.items():
+            assert_same(found["d" + input_], want)
+
+
+@pytest.mark.parametrize("name", entries)
+def test_plain_formulas_give_the_ops_values_and_gradients(name, monkeypatch):
+    example = PLAIN.get(name, entries[name].examples[0])
+    assert_formulas_hold(name, example, formulas.switched_off(jaxrules.rules[name]), monkeypatch)
+
+
+@pytest.mark.parametrize(("name", "example"), WITH_OPTIONS)
+def test_formulas_with_every_option_do_too(name, example, monkeypatch):
+    assert_formulas_hold(name, example, {}, monkeypatch)
+
+
+def test_a_wrong_notation_is_noticed(monkeypatch):
+    wrong = notation.Notation(lambda x: 1 - notation.tanh(x))
+    monkeypatch.setitem(notation.NOTATION, jaxrules._maths.tanh_slope, wrong)
+    with pytest.raises(AssertionError):
+        assert_formulas_hold("tanh", entries["tanh"].examples[0], {}, monkeypatch)
+
+
+@pytest.mark.parametrize("name", entries)
+def test_every_helper_has_a_notation(name):
+    rule = jaxrules.rules[name]
+    lines = formulas.forward_formulas(rule, {}, Findings()).lines
+    lines += formulas.backward_formulas(rule, rule.backward, {}, Findings()).lines
+    written = [x for line in lines for x in parts(line.definition)]
+    assert [x.name for x in written if isinstance(x, Call)] == [], "add to _explain/notation.py"
+    assert notation.PLUMBING not in written
