@@ -2,6 +2,7 @@
 
 import html
 import re
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,7 +121,7 @@ def _step_card(step: Step) -> Card:
             lines += _array_lines(f"↑ {_shortened(x.name, 14)} +=", step.shares[name], GRADIENT)
     if len(operands) > MOST_OPERANDS:
         lines.append((f"{len(operands) - MOST_OPERANDS} more operands are not drawn", INK))
-    lines += [(text, FAULT) for text in re.split("(?<=,) ", step._fault) if text]
+    lines += [(text, FAULT) for text in textwrap.wrap(step._fault, MOST_CHARACTERS - 10)]
     fill = FAULT_FILL if step._fault else PLAIN_FILL if step._is_plain else OP_FILL
     return Card(lines, fill, repr(step))
 

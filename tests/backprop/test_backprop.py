@@ -50,7 +50,7 @@ def in_a_loop(x):
         (lambda x: cube(x), ["cube"]),
         (in_a_loop, ["sin", "sin", "cos", "gelu", "tanh", "exp"]),
         (lambda x: x[1:], ["index"]),
-        (lambda x: jnp.abs(x * 1j), ["mul", "abs"]),
+        (lambda x: jnp.abs(jnp.fft.fft(x)), ["fft", "abs"]),
         (jax.grad(lambda x: jaxrules.tanh(x).sum()), ["tanh_backward"]),
         (lambda x: x * jnp.sqrt(lax.stop_gradient(x * 0)), ["mul"]),
         (lambda x: [jnp.sqrt(x), x][1], []),
@@ -162,7 +162,7 @@ def masked(x):
         (lambda x: jnp.log(jaxrules.softmax(masked(x))), "log", "inf is born in its forward"),
         (lambda x: jnp.sin(x + np.array([0, np.nan, 0])), "add", "already holds a NaN"),
         (lambda x: 2 * masked(x), "where", "already holds an inf"),
-        (lambda x: (x - X) * 3e38 + (x - X) * 3e38, "sub", "sum of the shares of a overflows"),
+        (lambda x: (x - X) * 3e38 + (x - X) * 3e38, "sub", "shares of its operand a overflows"),
     ],
 )
 def test_first_nonfinite_is_the_birth(f, op, cause):
