@@ -3,7 +3,6 @@
 from jaxrules import backward
 from jaxrules._backprop import backprop
 from jaxrules._explain import explain
-from jaxrules._saved import saved_for_backward
 from jaxrules._forward_mode import forward_mode
 from jaxrules._ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from jaxrules._ops.arithmetic import add, div, exp, log, mul, neg, pow, sub
@@ -20,16 +19,15 @@ from jaxrules._ops.rope import rope
 from jaxrules._ops.softmax import log_softmax, logsumexp, softmax
 from jaxrules._registry import rules
 from jaxrules._rule import Rule
+from jaxrules._saved import saved_for_backward
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "backprop",
-    "explain",
-    "saved_for_backward",
     "Rule",
     "add",
     "add_rms_norm",
+    "backprop",
     "backward",
     "bce_loss",
     "bce_with_logits_loss",
@@ -39,6 +37,7 @@ __all__ = [
     "dot_product_attention",
     "elu",
     "exp",
+    "explain",
     "forward_mode",
     "geglu",
     "gelu",
@@ -64,6 +63,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rules",
+    "saved_for_backward",
     "sigmoid",
     "silu",
     "skip_gate",

@@ -88,7 +88,7 @@ def _backward_births(
         for name, share in recording.shares.get(node, {}).items():
             x = operands[name][0]
             if level := severity(share):
-                cause = f"{_word(level)} is born in its backward pass, in the share of its operand {name}"
+                cause = f"{_word(level)} is born in its backward pass, for its operand {name}"
                 found.setdefault(x, incoming or forward or Birth(time, node, cause))
             elif severity(recording.cotangents[x]):
                 cause = f"the sum of the shares of its operand {name} overflows"

@@ -186,12 +186,17 @@ NOTATION |= {
     _maths.negative_part: Notation(lambda x: apply("minimum", x, 0)),
     _maths.sigmoid: Notation(sigmoid),
     _maths.sigmoid_slope: Notation(_slope_of_sigmoid),
-    _maths.tanh_slope: Notation(_slope_of_tanh, "1 / cosh(x)² is evaluated as 4·σ(2x)·σ(−2x), which cannot overflow."),
+    _maths.tanh_slope: Notation(
+        _slope_of_tanh, "1 / cosh(x)² is evaluated as 4·σ(2x)·σ(−2x), which cannot overflow."
+    ),
     _maths.softplus: Notation(
         lambda x: log(1 + exp(x)),
         "log(1 + exp(x)) is evaluated as max(x, 0) + log1p(exp(−|x|)), which cannot overflow.",
     ),
-    _maths.normal_cdf: Notation(_form("normal_cdf"), "The `approximate` form of Φ(x) is (1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2."),
+    _maths.normal_cdf: Notation(
+        _form("normal_cdf"),
+        "The `approximate` form of Φ(x) is (1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2.",
+    ),
     _maths.normal_pdf: Notation(_form("normal_pdf")),
     **_written_out(_maths.silu, _maths.silu_slope, _maths.gelu, _maths.gelu_slope, losses.clamp),
     _maths.soft_cap: Notation(_soft_cap),
