@@ -1,7 +1,9 @@
 """JAX ops with hand-written backward passes that read like the textbook."""
 
 from jaxrules import backward
+from jaxrules._backprop import backprop
 from jaxrules._check import assert_gradients, check
+from jaxrules._explain import explain
 from jaxrules._forward_mode import forward_mode
 from jaxrules._ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from jaxrules._ops.arithmetic import add, div, exp, log, mul, neg, pow, sub
@@ -18,24 +20,27 @@ from jaxrules._ops.rope import rope
 from jaxrules._ops.softmax import log_softmax, logsumexp, softmax
 from jaxrules._registry import rules
 from jaxrules._rule import Rule
+from jaxrules._saved import saved_for_backward
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "assert_gradients",
-    "check",
     "Rule",
     "add",
     "add_rms_norm",
+    "assert_gradients",
+    "backprop",
     "backward",
     "bce_loss",
     "bce_with_logits_loss",
+    "check",
     "cross_entropy_loss",
     "div",
     "dot",
     "dot_product_attention",
     "elu",
     "exp",
+    "explain",
     "forward_mode",
     "geglu",
     "gelu",
@@ -61,6 +66,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rules",
+    "saved_for_backward",
     "sigmoid",
     "silu",
     "skip_gate",
