@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxrules import _attention_maths, _dtypes, _labels, _maths, _products, _softmax_maths, _targets
+from jaxrules._backends import statistics_rule
 from jaxrules._explain.terms import Call, Constant, Symbol, Term, apply, choose, equals, term
 from jaxrules._ops import (
     activations,
@@ -249,10 +250,21 @@ NOTATION |= {
 
 # Softmax and the losses.
 
+STATISTICS = (
+    "`peak` + log(1 + `rest`) is log Σ exp of the row. Kept apart, the two lose neither a "
+    "large common offset nor the small probabilities beside a dominant class."
+)
+
 
 def _softmax_statistics(z: Term, *_: Any) -> tuple[Term, Term]:
     peak = Symbol("peak", apply("row_max", z))
     return peak, -1 + row_sum(exp(z - peak))
+
+
+def _row_statistics(
+    logits: Term, axis: Any, implementation: Any, softcap: Term = NONE, *_: Any
+) -> tuple[Term, Term]:
+    return _softmax_statistics(_soft_cap(logits, softcap))
 
 
 def _target(
@@ -284,11 +296,8 @@ def _target(
 NOTATION |= {
     _softmax_maths.row_peak: Notation(_form("row_max")),
     _softmax_maths.normalized: Notation(lambda e, total: e / total),
-    _softmax_maths.softmax_statistics: Notation(
-        _softmax_statistics,
-        "`peak` + log(1 + `rest`) is log Σ exp of the row. Kept apart, the two lose neither a "
-        "large common offset nor the small probabilities beside a dominant class.",
-    ),
+    _softmax_maths.softmax_statistics: Notation(_softmax_statistics, STATISTICS),
+    statistics_rule.row_statistics: Notation(_row_statistics, STATISTICS),
     _softmax_maths.log_total: Notation(lambda rest: log(1 + rest)),
     _softmax_maths.log_sum_exp: Notation(lambda peak, rest: peak + log(1 + rest)),
     _softmax_maths.probabilities: Notation(row_softmax),
