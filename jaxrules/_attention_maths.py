@@ -12,34 +12,43 @@ from jax import Array
 from jaxrules._products import contract
 
 
-def _grouped(x: Array, axis: int, key_heads: int) -> Array:
-    """Split the heads into `[key heads, group]`."""
-    return x.reshape(*x.shape[:axis], key_heads, x.shape[axis] // key_heads, *x.shape[axis + 1 :])
+# Each product below leaves the scores in their own layout and transposes only the small arrays.
+
+
+def _by_key_head(x: Array, key_heads: int) -> Array:
+    """`[..., heads, queries, n]` as one matrix for each key head."""
+    *batch, heads, queries, n = x.shape
+    return x.reshape(*batch, key_heads, heads // key_heads * queries, n)
+
+
+def _heads_first(x: Array) -> Array:
+    return jnp.swapaxes(x, -2, -3)
 
 
 def scores(query: Array, key: Array) -> Array:
     """`Q·Kᵀ`."""
-    s = contract("...tkgd,...skd->...kgts", _grouped(query, -2, key.shape[-2]), key, None)
-    return s.reshape(*s.shape[:-4], query.shape[-2], *s.shape[-2:])
+    query = _heads_first(query)
+    s = contract("...td,...sd->...ts", _by_key_head(query, key.shape[-2]), _heads_first(key), None)
+    return s.reshape(*query.shape[:-1], key.shape[-3])
 
 
 def mix(weights: Array, value: Array) -> Array:
     """`P·V`: for each query, a weighted sum over the keys."""
-    grouped = _grouped(weights.astype(value.dtype), -3, value.shape[-2])
-    y = contract("...kgts,...skd->...tkgd", grouped, value, None)
-    return y.reshape(*y.shape[:-3], weights.shape[-3], value.shape[-1])
+    matrices = _by_key_head(weights.astype(value.dtype), value.shape[-2])
+    y = contract("...ts,...sd->...td", matrices, _heads_first(value), None)
+    return _heads_first(y.reshape(*weights.shape[:-1], value.shape[-1]))
 
 
 def mix_transposed(weights: Array, rows: Array, like: Array) -> Array:
     """`Pᵀ·X`: for each key, a weighted sum over the queries of every head that shares it."""
-    key_heads = like.shape[-2]
-    grouped = _grouped(weights.astype(rows.dtype), -3, key_heads)
-    return contract("...kgts,...tkgd->...skd", grouped, _grouped(rows, -2, key_heads), None)
+    matrices = _by_key_head(weights.astype(rows.dtype), like.shape[-2])
+    rows = _by_key_head(_heads_first(rows), like.shape[-2])
+    return jnp.moveaxis(contract("...td,...ts->...ds", rows, matrices, None), -1, -3)
 
 
 def per_query(statistic: Array) -> Array:
     """A statistic of the rows of scores, laid out like the queries."""
-    return jnp.swapaxes(statistic, -2, -3)
+    return _heads_first(statistic)
 
 
 def visible(

@@ -154,7 +154,7 @@ def inverse_rms(x: Array, epsilon: float, axis: Axes) -> Array:
     With ε = 1e-6 that carries float32 from 1e19 to 1e29 at no cost. Beyond, the result is NaN.
     """
     shrink = 2.0 ** -min(max((math.frexp(epsilon)[1] + 100) // 2, 0), 48) if epsilon else 1.0
-    mean_square = row_mean(x * shrink**2 * x, axis)
+    mean_square = row_mean((x * shrink) ** 2, axis)
     rstd = shrink * lax.rsqrt(mean_square + epsilon * shrink**2)
     return jnp.where(mean_square == jnp.inf, jnp.nan, rstd)
 

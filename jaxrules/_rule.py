@@ -208,9 +208,9 @@ class Rule:
 
     def _cotangents(self, call: Call, saved: Arrays, dy: Any) -> tuple[Array | None, ...]:
         if self._widen:
-            # Or XLA may share the forward's float32 copy, and so keep it alive until now.
-            half = {name: x for name, x in saved.items() if is_half(x)}
-            saved = saved | lax.optimization_barrier(half)
+            # Or XLA shares the forward's intermediates, such as a float32 copy of the input, and
+            # so keeps them alive until now. Scalars stay visible, to be folded as constants.
+            saved = saved | lax.optimization_barrier({n: x for n, x in saved.items() if _holds_data(x)})
         gradients = self._backward_pass(call, dy, saved)
         return tuple(gradients.get(name) for name in self._inputs)
 
@@ -307,6 +307,10 @@ def sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
     if not added and not stretched:
         return gradient
     return jnp.sum(gradient, (*range(added), *stretched)).reshape(shape)
+
+
+def _holds_data(saved: Any) -> bool:
+    return any(is_float(x) and x.ndim > 0 for x in jax.tree.leaves(saved))
 
 
 def _batched_together(y: Any, inputs: tuple[Array | None, ...]) -> Any:

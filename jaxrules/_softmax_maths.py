@@ -25,13 +25,14 @@ def finite_or_zero(peak: Array) -> Array:
 
 
 def row_peak(z: Array, axis: Axes = LAST) -> Array:
-    # Any shift gives the same softmax, so it needs no derivative of any order.
-    return finite_or_zero(row_max(lax.stop_gradient(z), axis))
+    # Any shift gives the same softmax, so it needs no derivative of any order. It must be
+    # finite, and XLA on the CPU fuses a maximum into the row's other work, but not a `where`.
+    return jnp.maximum(row_max(lax.stop_gradient(z), axis), jnp.finfo(z.dtype).min)
 
 
 def normalized(e: Array, total: Array) -> Array:
-    """`e / total`, but 0 in a row with nothing left."""
-    return e * (1 / jnp.where(total == 0, 1, total))
+    """`e / total`, but 0 in a row with nothing left. Any other total is at least 1."""
+    return e * (1 / jnp.maximum(total, 0.5))
 
 
 def softmax_statistics(z: Array, axis: Axes = LAST, across: MeshAxes = ()) -> tuple[Array, Array]:
@@ -39,9 +40,10 @@ def softmax_statistics(z: Array, axis: Axes = LAST, across: MeshAxes = ()) -> tu
     top = lax.pmax(row_max(lax.stop_gradient(z), axis), across)
     peak = finite_or_zero(top)
     e = jnp.exp(z - peak)
-    is_peak = jnp.floor(e)  # e ≤ 1; XLA on the CPU fuses this into the sums, but not a comparison
-    small, peaks = lax.psum((row_sum(e - is_peak, axis), row_sum(is_peak, axis)), across)
-    return peak, jnp.where(top == jnp.inf, top, small + (peaks - 1))
+    # As e ≤ 1, the floor drops the peak's own 1. XLA on the CPU would not fuse a comparison.
+    total, others = lax.psum((row_sum(e, axis), row_sum(e - jnp.floor(e), axis)), across)
+    is_dominant = (total < 1.5) & (total - others > 0.5)
+    return peak, jnp.where(top == jnp.inf, top, jnp.where(is_dominant, others, total - 1))
 
 
 def merged_statistics(tops: Array, rests: Array, across: MeshAxes = ()) -> tuple[Array, Array]:

@@ -32,8 +32,8 @@ _TOLERATED_WASTE = 1.2
 
 def block_size(rows: int, keys: int) -> int:
     """Queries in a block, given `rows` heads in the whole batch."""
-    scores = 2**21 if jax.default_backend() == "cpu" else 2**26
-    return 2 ** int(math.log2(min(max(scores // max(rows * keys, 1), 64), 512)))
+    scores, most = (2**21, 128) if jax.default_backend() == "cpu" else (2**26, 512)
+    return 2 ** int(math.log2(min(max(scores // max(rows * keys, 1), 64), most)))
 
 
 @dataclass(frozen=True)

@@ -32,16 +32,22 @@ def map_row_blocks(
     def run(start: Any, size: int) -> tuple[Any, Any]:
         return function(jax.tree.map(lambda x: _slice(x, start, size), matrices))
 
-    def step(state: tuple[Any, Any], start: Any) -> tuple[tuple[Any, Any], None]:
-        results, sums = run(start, block)
-        whole = jax.tree.map(lambda buffer, part: _write(buffer, part, start), state[0], results)
-        return (whole, jax.tree.map(jnp.add, state[1], sums)), None
-
     # The first block takes the odd rows, so nothing is padded or copied.
     first = rows % block or block
     results, sums = run(0, first)
-    whole = jax.tree.map(lambda x: _write(lax.empty((rows, x.shape[1]), x.dtype), x, 0), results)
-    return lax.scan(step, (whole, sums), jnp.arange(first, rows, block))[0]
+    # Results that are one array, as the gradients of a sum's terms are, share one buffer.
+    parts, structure = jax.tree.flatten(results)
+    owners = [next(i for i, other in enumerate(parts) if other is part) for part in parts]
+    buffers = {i: _write(lax.empty((rows, parts[i].shape[1]), parts[i].dtype), parts[i], 0) for i in owners}
+
+    def step(state: tuple[Any, Any], start: Any) -> tuple[tuple[Any, Any], None]:
+        results, sums = run(start, block)
+        parts = jax.tree.leaves(results)
+        written = {i: _write(buffer, parts[i], start) for i, buffer in state[0].items()}
+        return (written, jax.tree.map(jnp.add, state[1], sums)), None
+
+    (buffers, sums), _ = lax.scan(step, (buffers, sums), jnp.arange(first, rows, block))
+    return jax.tree.unflatten(structure, [buffers[i] for i in owners]), sums
 
 
 def _slice(matrix: jax.Array, start: Any, size: int) -> jax.Array:

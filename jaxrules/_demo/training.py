@@ -19,7 +19,7 @@ from jaxrules._models.architecture import Config, Params, init
 from jaxrules._timing import median_seconds, scratch_bytes
 
 CONFIG = Config(256, width=128, layers=2, heads=2, key_heads=1, mlp_width=256, chunk_size=1024)
-BATCH, LENGTH = 8, 256
+BATCH, LENGTH = 16, 256
 WINDOW = LENGTH + 1
 PROMPT = 32
 

@@ -236,7 +236,7 @@ NOTATION |= {
     ),
     _products.plus: Notation(lambda y, bias: y if bias == NONE else y + bias),
     reductions.spread: Notation(_form("spread")),
-    reductions.only_at: Notation(lambda winners, dy: dy * winners),
+    reductions.only_at: Notation(lambda winners, dy: dy * apply("indicator", winners)),
     reductions.indicator: Notation(_form("indicator")),
     indexing.entry: Notation(_form("entry", 2)),
     indexing.place: Notation(lambda dy, index, x_shape: dy * apply("onehot", index)),
@@ -319,7 +319,7 @@ NOTATION |= {
         'This is `reduction="mean"`. With "sum" n is 1, and with "none" the Σ goes too.',
     ),
     losses.unreduce: Notation(lambda dy, like, reduction: dy / ENTRIES),
-    losses.log_chance: Notation(log),
+    losses.binary_cross_entropy: Notation(lambda p, q, t: -t * log(p) - (1 - t) * log(q)),
     losses.minus_target: Notation(
         lambda p, complement, target: p - target,
         "Near a probability of 1, the difference from the target comes from the complement, "

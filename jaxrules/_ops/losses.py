@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrules._dtypes import at_least_float32
@@ -217,9 +217,15 @@ def clamp(p: Array) -> Array:
     return jnp.clip(p, BCE_CLAMP, 1 - BCE_CLAMP)
 
 
-def log_chance(p: Array, complement: Array) -> Array:
-    """`log p`, from whichever of `p` and `1 − p` is the smaller, and so has more digits."""
-    return jnp.where(p < 0.5, jnp.log(p), jnp.log1p(-complement))
+def binary_cross_entropy(p: Array, complement: Array, target: Array) -> Array:
+    """`−t·log p − (1 − t)·log(1 − p)`, from the smaller of `p` and `1 − p`: it has more digits."""
+    smaller = jnp.where(p < 0.5, p, complement)
+    of_smaller, of_larger = -jnp.log(smaller), -jnp.log1p(-smaller)
+    return jnp.where(
+        p < 0.5,
+        target * of_smaller + (1 - target) * of_larger,
+        target * of_larger + (1 - target) * of_smaller,
+    )
 
 
 def minus_target(p: Array, complement: Array, target: Array) -> Array:
@@ -230,7 +236,7 @@ def minus_target(p: Array, complement: Array, target: Array) -> Array:
 def bce_loss_forward(prediction: Array, target: Array, *, reduction: str) -> Array:
     p = clamp(prediction)
     q = clamp(1 - prediction)
-    y = reduce(-target * log_chance(p, q) - (1 - target) * log_chance(q, p), reduction)
+    y = reduce(binary_cross_entropy(p, q, target), reduction)
     return y
 
 
@@ -245,10 +251,15 @@ def bce_loss_backward(
     return dprediction, dtarget
 
 
+def _bce_entry(p: Array, t: Array) -> Array:
+    p = p - lax.stop_gradient(p - jnp.clip(p, 1e-7, 1 - 1e-7))  # clamped, with its gradient kept
+    return -t * jnp.log(p) - (1 - t) * jnp.log(1 - p)
+
+
 BCE_LOSS = Rule(
     bce_loss_forward,
     bce_loss_backward,
-    reference=_reference(lambda p, t: -t * jnp.log(p) - (1 - t) * jnp.log(1 - p)),
+    reference=_reference(_bce_entry),
     output_dtype=at_least_float32,
     notes=f"""The prediction is clamped to [1e-7, 1 - 1e-7]. Outside, the gradient is on purpose
     the one at the clamped point, not 0, so that a saturated prediction still learns.
@@ -296,8 +307,8 @@ def bce_with_logits_loss_backward(
 
 
 def bce_with_logits_loss_reference(logits: Array, target: Array, reduction: str = "mean") -> Array:
-    assert BCE_LOSS.reference is not None
-    return BCE_LOSS.reference(1 / (1 + jnp.exp(-logits)), target, reduction)
+    entry = _reference(lambda z, t: t * jnp.log(1 + jnp.exp(-z)) + (1 - t) * jnp.log(1 + jnp.exp(z)))
+    return entry(logits, target, reduction)
 
 
 BCE_WITH_LOGITS_LOSS = Rule(

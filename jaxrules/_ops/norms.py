@@ -64,7 +64,7 @@ def layer_norm_forward(
     x: Array, scale: Array, bias: Array, *, epsilon: float, axis: Axes
 ) -> tuple[Array, dict]:
     mean = row_mean(x, axis)
-    rstd = inverse_rms(x - mean, epsilon, axis)
+    rstd = inverse_rms(mean - x, epsilon, axis)  # XLA would store a shared `x - mean`
     y = (x - mean) * rstd * scale + bias
     return y, {"mean": mean, "rstd": rstd}
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrules._examples import BadCall, Example, normal
-from jaxrules._maths import Axes, count, row_sum
+from jaxrules._maths import Axes, count, keep_nan, row_sum
 from jaxrules._registry import register
 from jaxrules._rule import Rule
 from jaxrules._validation import Axis, as_array, as_axes, as_flag
@@ -128,13 +128,14 @@ def indicator(condition: Array, like: Array) -> Array:
 
 
 def only_at(winners: Array, dy: Array) -> Array:
-    """`dy·winners`, with exact zeros even where `dy` is infinite."""
-    return jnp.where(winners == 0, 0, dy)
+    """`dy·[winners]`, with exact zeros even where `dy` is infinite."""
+    return jnp.where(winners, dy, 0)
 
 
 def extremum_backward(dy: Array, x: Array, y: Array, *, axis: Axes, keepdims: bool) -> Array:
-    winners = indicator(x == spread(y, x.shape, axis, keepdims), x)
-    dx = only_at(winners, spread(dy, x.shape, axis, keepdims)) / row_sum(winners, axis)
+    extreme = spread(y, x.shape, axis, keepdims)
+    ties = row_sum(indicator(x == extreme, x), axis)
+    dx = keep_nan(only_at(x == extreme, spread(dy, x.shape, axis, keepdims) / ties), extreme)
     return dx
 
 

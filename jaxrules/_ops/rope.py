@@ -42,7 +42,7 @@ def turn(
         error += (positions - p.astype(positions.dtype)).astype(jnp.int32).astype(p.dtype) * f
     cos = jnp.cos(angle) * jnp.cos(error) - jnp.sin(angle) * jnp.sin(error)
     sin = jnp.sin(angle) * jnp.cos(error) + jnp.cos(angle) * jnp.sin(error)
-    return cos, sin
+    return lax.optimization_barrier((cos, sin))  # or XLA computes them again for every head
 
 
 def unpair(x: Array, interleaved: bool) -> tuple[Array, Array]:

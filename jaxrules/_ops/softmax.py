@@ -123,9 +123,7 @@ def log_softmax_backward(
 ) -> Array:
     z = masked(x, where)
     g = masked(dy, where, 0)
-    p = probabilities(z, peak, rest)
-    h = -softmax_minus(g, row_sum(g, axis), z, peak, rest)
-    dx = masked(h - p * row_sum(h, axis), where, 0)
+    dx = masked(-softmax_minus(g, row_sum(g, axis), z, peak, rest), where, 0)
     return dx
 
 
