@@ -11,7 +11,6 @@ from jax import Array
 
 from jaxrules._products import contract
 
-
 # Each product below leaves the scores in their own layout and transposes only the small arrays.
 
 

@@ -27,7 +27,7 @@ def forward_mode(f: Callable[Params, Result]) -> Callable[Params, Result]:
     Returns:
         A function with the same values, which can be differentiated in both modes.
 
-    Example:
+    Examples:
         >>> value, slope = jax.jvp(jaxrules.forward_mode(jaxrules.sigmoid), (0.0,), (1.0,))
         >>> print(value, slope)
         0.5 0.25

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxrules import _declaration as declaration
 from jaxrules._declaration import OUTPUT, SHAPE_SUFFIX
-from jaxrules._dtypes import at_least_float32, cast, is_float, is_half, promoted_float
+from jaxrules._dtypes import at_least_float32, cast, is_float, promoted_float
 from jaxrules._sharding import mesh_of, vary_like, vary_over, with_auto_axes
 from jaxrules._validation import describe
 
@@ -73,7 +73,7 @@ class Rule:
         widen: Whether half-precision arrays arrive as float32. Turn it off for matrix products,
             and accumulate with `preferred_element_type` instead.
 
-    Example:
+    Examples:
         >>> def mul_add_forward(x, scale, shift):
         ...     y = x * scale + shift
         ...     return y
@@ -210,7 +210,9 @@ class Rule:
         if self._widen:
             # Or XLA shares the forward's intermediates, such as a float32 copy of the input, and
             # so keeps them alive until now. Scalars stay visible, to be folded as constants.
-            saved = saved | lax.optimization_barrier({n: x for n, x in saved.items() if _holds_data(x)})
+            saved = saved | lax.optimization_barrier(
+                {n: x for n, x in saved.items() if _holds_data(x)}
+            )
         gradients = self._backward_pass(call, dy, saved)
         return tuple(gradients.get(name) for name in self._inputs)
 

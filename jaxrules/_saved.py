@@ -72,7 +72,7 @@ def saved_for_backward(f: Callable[..., Any], *args: Any) -> SavedForBackward:
         A table with the total as `.nbytes`, and `.residuals`, each with its `.op`, `.name`,
         `.shape`, `.dtype`, `.nbytes`, `.is_argument` and `.location`.
 
-    Example:
+    Examples:
         >>> x = jax.ShapeDtypeStruct((1024, 512), jnp.bfloat16)
         >>> saved = jaxrules.saved_for_backward(lambda x: jaxrules.rms_norm(x), x)
         >>> [(each.name, each.nbytes) for each in saved.residuals]

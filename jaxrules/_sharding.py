@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -59,7 +60,12 @@ def vary_like(tree: Any, *others: Any) -> Any:
 def vary_over(tree: Any, axes: frozenset[Hashable]) -> Any:
     def mark(x: Array) -> Array:
         missing = tuple(sorted(axes - _varying(x), key=str))
-        return lax.pcast(x, missing, to="varying") if missing else x
+        if not missing:
+            return x
+        # XLA on the CPU aborts on a bfloat16 sum over devices if only some mesh axes are manual.
+        if x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+            return lax.pcast(x.astype(jnp.float32), missing, to="varying").astype(x.dtype)
+        return lax.pcast(x, missing, to="varying")
 
     return jax.tree.map(mark, tree)
 
@@ -72,9 +78,24 @@ def with_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: Any)
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
 
 
+def mappable_axes(mesh: AbstractMesh) -> set[Hashable]:
+    """The Explicit axes, less any that an enclosing `vmap` has taken for its batch."""
+
+    def is_free(name: Hashable) -> bool:
+        try:  # JAX tells only by refusing
+            jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names={name})()
+        except ValueError:
+            return False
+        return True
+
+    return set(filter(is_free, mesh.explicit_axes))
+
+
 def per_shard(function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
     """Call `function` on each device's part of `args`, split over the Explicit axes."""
     mesh = mesh_of(args)
+    if not (axes := mappable_axes(mesh)):
+        return function(*args)
 
     def place(x: Array | None, spec: PartitionSpec) -> Array | None:
         return None if x is None else jax.sharding.reshard(x, NamedSharding(mesh, spec))
@@ -85,5 +106,5 @@ def per_shard(function: Callable[..., Any], args: Any, in_specs: Any, out_specs:
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
-        axis_names=frozenset(mesh.explicit_axes),
+        axis_names=axes,
     )(*placed)

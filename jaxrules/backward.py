@@ -80,7 +80,7 @@ def _from_output(rule: Rule, dy: ArrayLike, y: ArrayLike) -> Array:
 def relu_backward(dy: ArrayLike, x: ArrayLike) -> Array:
     """`dx = dy·[x > 0]`.
 
-    Example:
+    Examples:
         >>> print(jaxrules.backward.relu_backward(jnp.array([3.0, 4.0]), jnp.array([-1.0, 2.0])))
         [0. 4.]
     """

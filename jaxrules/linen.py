@@ -42,7 +42,7 @@ class Dense(_stock.Dense):
     Flax's own code runs for what the rule does not cover, such as complex input or a
     `dot_general`, `dot_general_cls` or `promote_dtype` of your own.
 
-    Example:
+    Examples:
         >>> from jaxrules import linen as nn
         >>> layer, x = nn.Dense(2), jnp.ones((5, 3))
         >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -69,7 +69,7 @@ class LayerNorm(_stock.LayerNorm):
     Flax's own code runs for what the rule does not cover, such as a `mask`, an `axis_name`,
     `force_float32_reductions=False`, or `reduction_axes` other than the `feature_axes`.
 
-    Example:
+    Examples:
         >>> from jaxrules import linen as nn
         >>> layer, x = nn.LayerNorm(), 1e4 + jnp.arange(4.0)
         >>> print(f"{layer.apply(layer.init(jax.random.key(0), x), x)[3]:.5f}")
@@ -87,7 +87,7 @@ class RMSNorm(_stock.RMSNorm):
 
     Flax's own code runs in the same cases as for `LayerNorm`.
 
-    Example:
+    Examples:
         >>> from jaxrules import linen as nn
         >>> layer, x = nn.RMSNorm(epsilon=0.0), jnp.array([2.0, -2.0])
         >>> print(layer.apply(layer.init(jax.random.key(0), x), x))
@@ -103,13 +103,13 @@ class RMSNorm(_stock.RMSNorm):
 class SkipGate(_stock.Module):
     """A skip connection with a learned gate: `σ(gate)·branch + (1 − σ(gate))·skip`.
 
-    Args:
+    Attributes:
         features: The size of the last axis, for one gate per feature. None for one in all.
         dtype: The result's dtype. By default the promotion of the inputs and the gate.
         param_dtype: The gate's dtype.
         gate_init: Initializes the logit `gate`. The default, zero, mixes the two equally.
 
-    Example:
+    Examples:
         >>> from jaxrules import linen as nn
         >>> layer, branch, skip = nn.SkipGate(2), jnp.array([3.0, 5.0]), jnp.ones(2)
         >>> print(layer.apply(layer.init(jax.random.key(0), branch, skip), branch, skip))

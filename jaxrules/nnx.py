@@ -40,7 +40,7 @@ class Linear(_stock.Linear):
     Flax's own code runs for what the rule does not cover, such as complex input or a
     `dot_general`, `promote_dtype` or `preferred_element_type` of your own.
 
-    Example:
+    Examples:
         >>> from jaxrules import nnx
         >>> nnx.Linear(3, 2, rngs=nnx.Rngs(0))(jnp.ones((5, 3))).shape
         (5, 2)
@@ -63,7 +63,7 @@ class LayerNorm(_stock.LayerNorm):
     Flax's own code runs for what the rule does not cover, such as a `mask`, an `axis_name`, or
     `reduction_axes` other than the `feature_axes`.
 
-    Example:
+    Examples:
         >>> from jaxrules import nnx
         >>> print(f"{nnx.LayerNorm(4, rngs=nnx.Rngs(0))(1e4 + jnp.arange(4.0))[3]:.5f}")
         1.34164
@@ -80,7 +80,7 @@ class RMSNorm(_stock.RMSNorm):
 
     Flax's own code runs in the same cases as for `LayerNorm`.
 
-    Example:
+    Examples:
         >>> from jaxrules import nnx
         >>> print(nnx.RMSNorm(2, epsilon=0.0, rngs=nnx.Rngs(0))(jnp.array([2.0, -2.0])))
         [ 1. -1.]
@@ -103,7 +103,7 @@ class SkipGate(_stock.Module):
         rngs: Provides the key for `gate_init`.
         gate_metadata: Metadata for the parameter, such as its sharding.
 
-    Example:
+    Examples:
         >>> from jaxrules import nnx
         >>> print(nnx.SkipGate(2, rngs=nnx.Rngs(0))(jnp.array([3.0, 5.0]), jnp.ones(2)))
         [2. 3.]
@@ -183,7 +183,7 @@ def convert(model: typing.Any) -> ConversionReport:
     Returns:
         The layers that were changed, and those that were left, with the reason.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> from jaxrules.nnx import convert
         >>> rngs = nnx.Rngs(0)
@@ -215,7 +215,7 @@ def revert(model: typing.Any) -> ConversionReport:
     Returns:
         The layers that were changed, and those that were left, with the reason.
 
-    Example:
+    Examples:
         >>> from jaxrules import nnx
         >>> nnx.revert(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
         1 changed, 0 left

@@ -38,7 +38,9 @@ def map_row_blocks(
     # Results that are one array, as the gradients of a sum's terms are, share one buffer.
     parts, structure = jax.tree.flatten(results)
     owners = [next(i for i, other in enumerate(parts) if other is part) for part in parts]
-    buffers = {i: _write(lax.empty((rows, parts[i].shape[1]), parts[i].dtype), parts[i], 0) for i in owners}
+    buffers = {
+        i: _write(lax.empty((rows, parts[i].shape[1]), parts[i].dtype), parts[i], 0) for i in owners
+    }
 
     def step(state: tuple[Any, Any], start: Any) -> tuple[tuple[Any, Any], None]:
         results, sums = run(start, block)

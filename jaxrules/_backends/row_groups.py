@@ -1,16 +1,16 @@
 """Turns arrays of any leading shape, batch and sharding into one device's groups of rows."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrules._sharding import axis_names, mesh_of, spec_of, vary_like
+from jaxrules._sharding import axis_names, mappable_axes, mesh_of, spec_of, vary_like
 
 Kernel = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -55,7 +55,7 @@ def _on_each_device(kernel: Kernel, batch_rank: int, own: Any, shared: Any) -> t
         results, sums = _in_groups(kernel, batch_rank, own, shared)
         return results, lax.psum(sums, axis_names(*leading[batch_rank:]))
 
-    axes = {name for name in mesh.explicit_axes if not _is_vmapped(mesh, name)}
+    axes = mappable_axes(mesh)
     if not axes:
         return on_device(own, shared)
     axes |= set(mesh.auto_axes)  # of size 1, or no kernel would have been chosen
@@ -84,12 +84,3 @@ def _in_groups(kernel: Kernel, batch_rank: int, own: Any, shared: Any) -> tuple[
 
 def _first(tree: Any) -> Array:
     return jax.tree.leaves(tree)[0]
-
-
-def _is_vmapped(mesh: AbstractMesh, name: Hashable) -> bool:
-    """Whether an enclosing `vmap` has taken this axis. The batching rule then gets to split it."""
-    try:  # JAX tells only by refusing
-        jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names={name})()
-    except ValueError:
-        return True
-    return False

@@ -61,7 +61,7 @@ def backprop(f: Callable[..., Any], *args: Any) -> Walk:
         A walk, with `.value`, `.gradients`, `.steps` and `.first_nonfinite`. Each step has its
         `.op`, `.location`, `.operands`, `.value`, `.cotangent` and `.shares`.
 
-    Example:
+    Examples:
         >>> walk = jaxrules.backprop(lambda x: jaxrules.log(jaxrules.mul(x, x)), 4.0)
         >>> [step.op for step in walk.steps]
         ['log', 'mul']

@@ -30,7 +30,7 @@ def check(
         `.argument`'s name, the `.path` to the leaf within it, the worst `.index`, the `.actual`
         and `.expected` values there, and the likely `.cause`.
 
-    Example:
+    Examples:
         >>> square = jax.custom_vjp(lambda x: x**2)
         >>> square.defvjp(lambda x: (x**2, x), lambda x, dy: (dy * x,))
         >>> report = jaxrules.check(square, jnp.arange(3.0))
@@ -57,7 +57,7 @@ def assert_gradients(
     Raises:
         AssertionError: With the report as its message.
 
-    Example:
+    Examples:
         >>> jaxrules.assert_gradients(jnp.tanh, jnp.linspace(-2, 2, 9, dtype=jnp.bfloat16))
     """
     __tracebackhide__ = True  # pytest then points at the caller's line

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=positive_integer,
-        default=250,
+        default=220,
         metavar="N",
         help="training steps (default: %(default)s)",
     )

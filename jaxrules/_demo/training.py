@@ -34,7 +34,7 @@ class Trainer:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.params = jax.jit(init, static_argnums=1)(jax.random.key(0), CONFIG)
-        schedule = optax.warmup_cosine_decay_schedule(1e-3, 1e-2, steps // 10, steps, 5e-4)
+        schedule = optax.warmup_cosine_decay_schedule(5e-4, 5e-3, steps // 10, steps, 5e-4)
         self._optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
         self._state = jax.jit(self._optimizer.init)(self.params)
         self._rng = np.random.default_rng(0)

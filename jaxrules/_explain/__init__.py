@@ -41,7 +41,7 @@ def explain(op_or_name: str | Rule | Callable[..., Any]) -> Explanation:
     Returns:
         An explanation. `str()` gives it as text and `.latex` as LaTeX, and a notebook renders it.
 
-    Example:
+    Examples:
         >>> print(jaxrules.explain(jaxrules.exp))
         exp(x)
         <BLANKLINE>

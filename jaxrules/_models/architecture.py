@@ -49,7 +49,7 @@ def init(key: Array, config: Config, dtype: Any = jnp.float32) -> Params:
     embedding_key, *keys = jax.random.split(key, len(shapes) + 1)
 
     def matrix(key: Array, *shape: int) -> Array:
-        return (jax.random.normal(key, shape) * 0.3 / shape[-1] ** 0.5).astype(dtype)
+        return (jax.random.normal(key, shape) * 0.6 / shape[-1] ** 0.5).astype(dtype)
 
     layers = {n: matrix(k, config.layers, *shapes[n]) for n, k in zip(shapes, keys, strict=True)}
     for name in ("attention_norm", "mlp_norm"):

@@ -54,7 +54,7 @@ def relu(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.vmap(jax.grad(jaxrules.relu))(jnp.array([-1.0, 0.0, 2.0])))
         [0. 0. 1.]
     """
@@ -98,7 +98,7 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.leaky_relu)(0.0, 0.25))
         0.25
     """
@@ -142,7 +142,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(f"{jax.grad(jaxrules.elu)(-20.0):.4e}")
         2.0612e-09
     """
@@ -185,7 +185,7 @@ def sigmoid(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(f"{jax.grad(jaxrules.sigmoid)(20.0):.4e}")
         2.0612e-09
     """
@@ -228,7 +228,7 @@ def tanh(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(f"{jax.grad(jaxrules.tanh)(10.0):.4e}")
         8.2446e-09
     """
@@ -278,7 +278,7 @@ def gelu(x: ArrayLike, approximate: bool = False) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.gelu)(0.0))
         0.5
     """
@@ -310,7 +310,7 @@ def silu(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.silu)(jnp.inf))
         1.0
     """
@@ -342,7 +342,7 @@ def softplus(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jax.grad(jaxrules.softplus))(0.0))
         0.25
     """

@@ -49,7 +49,7 @@ def neg(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.neg)(3.0))
         -1.0
     """
@@ -83,7 +83,7 @@ def exp(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.exp)(0.0))
         1.0
     """
@@ -115,7 +115,7 @@ def log(x: ArrayLike) -> Array:
     Returns:
         An array like `x`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.log)(4.0))
         0.25
     """
@@ -149,7 +149,7 @@ def add(a: ArrayLike, b: ArrayLike) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(lambda b: jaxrules.add(jnp.ones(3), b).sum())(1.0))
         3.0
     """
@@ -183,7 +183,7 @@ def sub(a: ArrayLike, b: ArrayLike) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.sub, argnums=1)(5.0, 2.0))
         -1.0
     """
@@ -219,7 +219,7 @@ def mul(a: ArrayLike, b: ArrayLike) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(lambda x: jaxrules.mul(x, x))(3.0))
         6.0
     """
@@ -265,7 +265,7 @@ def div(a: ArrayLike, b: ArrayLike) -> Array:
     Returns:
         A floating array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(f"{jax.grad(jaxrules.div, argnums=1)(1e-25, 1e-25):.0e}")
         -1e+25
     """
@@ -329,7 +329,7 @@ def pow(x: ArrayLike, exponent: ArrayLike) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(lambda x: jaxrules.pow(x, jnp.arange(3.0)).sum())(0.0))
         1.0
     """

@@ -260,7 +260,7 @@ def dot_product_attention(
     Returns:
         `[..., queries, heads, value dim]`. A query that sees nothing gives zeros.
 
-    Example:
+    Examples:
         >>> q = k = jnp.zeros((3, 1, 4))
         >>> v = jnp.arange(3.0).reshape(3, 1, 1)
         >>> print(jaxrules.dot_product_attention(q, k, v, is_causal=True).ravel())

@@ -290,7 +290,7 @@ def cross_entropy_loss(
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.cross_entropy_loss)(jnp.array([1e8, 1e8]), 0))
         [-0.5  0.5]
     """

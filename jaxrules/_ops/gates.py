@@ -66,7 +66,7 @@ def skip_gate(gate: ArrayLike, branch: ArrayLike, skip: ArrayLike) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.skip_gate)(0.0, 3.0, 1.0))
         0.5
     """
@@ -109,7 +109,7 @@ def swiglu(gate: ArrayLike, up: ArrayLike) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.swiglu)(0.0, 3.0))
         1.5
     """
@@ -148,7 +148,7 @@ def geglu(gate: ArrayLike, up: ArrayLike, approximate: bool = False) -> Array:
     Returns:
         An array of the broadcast shape.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.geglu)(0.0, 3.0))
         1.5
     """

@@ -79,7 +79,7 @@ def pick(x: ArrayLike, index: ArrayLike, axis: int = -1) -> Array:
     Returns:
         An array of `x`'s shape without `axis`; for a vector `x`, of `index`'s shape.
 
-    Example:
+    Examples:
         >>> print(jaxrules.pick(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0])))
         [2. 3.]
     """

@@ -234,7 +234,7 @@ def linear_cross_entropy_loss(
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> x, labels = jnp.ones((1000, 8)), jnp.zeros(1000, jnp.int32)
         >>> loss = lambda w: jaxrules.linear_cross_entropy_loss(x, w, labels, "sum", chunk_size=64)
         >>> print(jax.grad(loss)(jnp.zeros((8, 2)))[0])

@@ -101,7 +101,7 @@ def mse_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") 
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.mse_loss)(jnp.array([1.0, 3.0]), jnp.zeros(2)))
         [1. 3.]
     """
@@ -145,7 +145,7 @@ def l1_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.l1_loss)(jnp.array([0.0, 3.0]), jnp.zeros(2)))
         [0.  0.5]
     """
@@ -204,7 +204,7 @@ def huber_loss(
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.huber_loss)(5.0, 0.0))
         1.0
     """
@@ -283,7 +283,7 @@ def bce_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") 
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.bce_loss)(0.25, 1.0))
         -4.0
     """
@@ -307,7 +307,9 @@ def bce_with_logits_loss_backward(
 
 
 def bce_with_logits_loss_reference(logits: Array, target: Array, reduction: str = "mean") -> Array:
-    entry = _reference(lambda z, t: t * jnp.log(1 + jnp.exp(-z)) + (1 - t) * jnp.log(1 + jnp.exp(z)))
+    entry = _reference(
+        lambda z, t: t * jnp.log(1 + jnp.exp(-z)) + (1 - t) * jnp.log(1 + jnp.exp(z))
+    )
     return entry(logits, target, reduction)
 
 
@@ -334,7 +336,7 @@ def bce_with_logits_loss(logits: ArrayLike, target: ArrayLike, reduction: str = 
     Returns:
         The loss, in at least float32.
 
-    Example:
+    Examples:
         >>> print(f"{jax.grad(jaxrules.bce_with_logits_loss)(20.0, 1.0):.4e}")
         -2.0612e-09
     """

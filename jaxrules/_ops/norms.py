@@ -134,7 +134,7 @@ def layer_norm(
     Returns:
         An array of `x`'s shape and dtype.
 
-    Example:
+    Examples:
         >>> print(f"{jaxrules.layer_norm(1e4 + jnp.arange(4.0))[3]:.5f}")
         1.34164
     """
@@ -218,7 +218,7 @@ def rms_norm(
     Returns:
         An array of `x`'s shape and dtype.
 
-    Example:
+    Examples:
         >>> print(jaxrules.rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0))
         [ 1. -1.]
     """
@@ -305,7 +305,7 @@ def add_rms_norm(
     Returns:
         `rms_norm(x + residual, scale)` in `x`'s dtype, and `x + residual`.
 
-    Example:
+    Examples:
         >>> normed, total = jaxrules.add_rms_norm(jnp.ones(2), jnp.ones(2), epsilon=0.0)
         >>> print(normed, total)
         [1. 1.] [2. 2.]

@@ -71,7 +71,7 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
     Returns:
         A scalar.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.dot)(jnp.zeros(2), jnp.array([3.0, 4.0])))
         [3. 4.]
     """
@@ -158,7 +158,7 @@ def matmul(
     Returns:
         `[..., rows, columns]`, without the axis that a vector lacks.
 
-    Example:
+    Examples:
         >>> print(jax.grad(lambda a: jaxrules.matmul(a, jnp.arange(3.0)).sum())(jnp.eye(3))[0])
         [0. 1. 2.]
     """
@@ -264,7 +264,7 @@ def linear(
     Returns:
         `[..., out]`.
 
-    Example:
+    Examples:
         >>> print(jaxrules.linear(jnp.ones(3), jnp.ones((3, 2)), jnp.array([0.0, 1.0])))
         [3. 4.]
     """

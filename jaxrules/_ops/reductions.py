@@ -77,7 +77,7 @@ def sum(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     Returns:
         The sums.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.sum)(jnp.zeros(2)))
         [1. 1.]
     """
@@ -116,7 +116,7 @@ def mean(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     Returns:
         The means.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.mean)(jnp.zeros(2)))
         [0.5 0.5]
     """
@@ -167,7 +167,7 @@ def max(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     Returns:
         The maxima.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.max)(jnp.array([1.0, 3.0, 3.0])))
         [0.  0.5 0.5]
     """
@@ -202,7 +202,7 @@ def min(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     Returns:
         The minima.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.min)(jnp.array([1.0, 3.0, 3.0])))
         [1. 0. 0.]
     """

@@ -159,7 +159,7 @@ def rope(
     Returns:
         An array of `x`'s shape and dtype.
 
-    Example:
+    Examples:
         >>> y = jaxrules.rope(jnp.array([[[1.0, 0.0]]]), jnp.array([1_000_000]))
         >>> print(f"{y[0, 0, 0]:.5f} {y[0, 0, 1]:.5f}")
         0.93675 -0.34999

@@ -104,7 +104,7 @@ def softmax(
     Returns:
         Probabilities like `x`. A row with nothing left is all zeros.
 
-    Example:
+    Examples:
         >>> print(jaxrules.softmax(jnp.zeros(3), where=jnp.array([True, True, False])))
         [0.5 0.5 0. ]
     """
@@ -170,7 +170,7 @@ def log_softmax(
     Returns:
         Log-probabilities like `x`, with `-inf` at masked entries.
 
-    Example:
+    Examples:
         >>> print(f"{jaxrules.log_softmax(jnp.array([20.0, 0.0]))[0]:.4e}")
         -2.0612e-09
     """
@@ -242,7 +242,7 @@ def logsumexp(
     Returns:
         The reduced array, with `-inf` where nothing is left.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jaxrules.logsumexp)(jnp.array([1e8, 1e8])))
         [0.5 0.5]
     """

@@ -186,7 +186,7 @@ def test_is_exported_and_documented(name):
     op = getattr(jaxrules, name)
     assert op is entries[name].op and name in jaxrules.__all__
     assert inspect.signature(jaxrules.rules[name]) == inspect.signature(op)
-    for heading in ("Backward", "Args:", "Returns:", "Example:"):
+    for heading in ("Backward", "Args:", "Returns:", "Examples:"):
         assert heading in op.__doc__
     for parameter in inspect.signature(op).parameters:
         assert f" {parameter}: " in op.__doc__

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrules as jr
 from jaxrules._backends import query_blocks, row_blocks
-from tests.helpers import assert_close, random_like
+from tests.helpers import assert_close, is_float_array, random_like
 from tests.sharding.meshes import assert_only_sums, auto_and_explicit, collectives, make_mesh
 
 rng = np.random.default_rng(0)
@@ -22,7 +22,7 @@ def normal(*shape):
 
 def compile_and_compare(f, arrays, specs, out_spec, mesh, sharded_f=None):
     """Run `f`'s two passes on one device and on the mesh; only floats are differentiated."""
-    floats = [name for name, x in arrays.items() if x.dtype.kind == "f"]
+    floats = [name for name, x in arrays.items() if is_float_array(x)]
 
     def both_passes(f):
         def step(arrays, dy):
@@ -204,3 +204,31 @@ def test_collectives_are_noticed():
     rows = jax.jit(lambda x: lax.map(lambda row: row.sum(), x)).lower(x).compile()
     found = {(kind, looped) for kind, _, looped in collectives(rows)}
     assert ("all-reduce", True) in found and any(kind == "all-gather" for kind, _ in found)
+
+
+SMALL_OPS = pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, w: jr.linear_cross_entropy_loss(x, w, np.ones(x.shape[:-1], int), chunk_size=4),
+        lambda x, w: jr.dot_product_attention(
+            x[..., None, :], x[..., None, :], x[..., None, :], w[0]
+        ).sum(),
+    ],
+    ids=["fused loss", "attention"],
+)
+
+
+@SMALL_OPS
+@pytest.mark.parametrize("shape", [(2, 2), (4, 1)])
+def test_vmap_over_a_sharded_batch(op, shape):
+    arrays, specs = {"x": normal(4, 6, 8), "w": normal(8, 6) / 4}, {"x": P("data"), "w": P()}
+    mapped = lambda x, w: jax.vmap(jax.jit(op), (0, None))(x, w)  # noqa: E731
+    compile_and_compare(mapped, arrays, specs, P("data"), make_mesh(AxisType.Explicit, shape))
+
+
+@SMALL_OPS
+def test_bfloat16_on_a_mesh_with_both_kinds_of_axis(op):
+    kinds = AxisType.Explicit, AxisType.Auto
+    mesh = jax.make_mesh((2, 2), ("data", "model"), kinds, devices=jax.devices("cpu"))
+    arrays = {"x": normal(4, 6, 8).astype("bfloat16"), "w": (normal(8, 6) / 4).astype("bfloat16")}
+    compile_and_compare(op, arrays, {"x": P("data"), "w": P()}, P(), mesh)

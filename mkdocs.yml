@@ -1,0 +1,45 @@
+site_name: jaxrules
+site_description: JAX ops with hand-written backward passes that read like the textbook.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+nav:
+  - Getting started: index.md
+  - Using the ops:
+      - Coming from jax.nn, optax or PyTorch: differences.md
+      - Flax: flax.md
+      - Accuracy: accuracy.md
+      - Performance: performance.md
+      - GPU kernels: kernels.md
+      - Sharding: sharding.md
+  - Backward passes:
+      - Rule catalogue: catalogue.md
+      - Writing a rule: writing-a-rule.md
+      - Checking gradients: checking.md
+      - Debugging: debugging.md
+  - API reference: api.md
+  - Architecture: architecture.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.arithmatex:
+      generic: true
+extra_javascript:
+  - https://cdn.jsdelivr.net/npm/mathjax@3/es5/tex-chtml.js

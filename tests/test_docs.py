@@ -1,0 +1,50 @@
+"""Runs every code sample in the README, the manual and the docstrings."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrules
+from jaxrules import _registry
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.M | re.S)
+PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if SAMPLE.search(p.read_text("utf-8"))]
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(jaxrules.__path__, "jaxrules.")
+    if ">>>" in Path(module.module_finder.find_spec(module.name).origin).read_text("utf-8")
+]
+
+
+@pytest.fixture
+def restore_the_registry():
+    """The architecture page registers an op."""
+    known = set(jaxrules.rules)
+    yield
+    for name in set(jaxrules.rules) - known:
+        del _registry.entries[name], _registry._rules[name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch, restore_the_registry):
+    # From a file, so that `explain` finds the source.
+    script = tmp_path / "samples.py"
+    script.write_text("\n".join(map(textwrap.dedent, SAMPLE.findall(page.read_text("utf-8")))), "utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    names = {"jax": jax, "jnp": jnp, "np": np, "jaxrules": jaxrules}
+    result = doctest.testmod(importlib.import_module(name), globs=names)
+    assert result.attempted and not result.failed
