@@ -2,11 +2,6 @@ import os
 
 # Leave the GPU's memory to be shared by the test workers and the programs that they start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The suite compiles thousands of tiny programs, and runs each once.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true",
-)
 
 import hypothesis
 import jax
@@ -42,7 +37,12 @@ def one_device():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def release_compiled_programs():
-    """Thousands of live executables would exhaust the process's memory maps."""
+def compile_quickly(request):
+    """Most tests compile a tiny program and run it once, so they skip the code generator's work.
+
+    Modules about the last digits are marked `optimized`: a fused multiply-add can change those.
+    """
+    optimized = request.node.get_closest_marker("optimized") or jax.default_backend() != "cpu"
+    jax.config.update("jax_disable_most_optimizations", not optimized)
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # thousands of live executables would exhaust the process's memory maps

@@ -17,7 +17,11 @@ from jaxrules import _registry
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.M | re.S)
-PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if SAMPLE.search(p.read_text("utf-8"))]
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if SAMPLE.search(p.read_text("utf-8"))
+]
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(jaxrules.__path__, "jaxrules.")
@@ -38,7 +42,9 @@ def restore_the_registry():
 def test_page(page, tmp_path, monkeypatch, restore_the_registry):
     # From a file, so that `explain` finds the source.
     script = tmp_path / "samples.py"
-    script.write_text("\n".join(map(textwrap.dedent, SAMPLE.findall(page.read_text("utf-8")))), "utf-8")
+    script.write_text(
+        "\n".join(map(textwrap.dedent, SAMPLE.findall(page.read_text("utf-8")))), "utf-8"
+    )
     monkeypatch.chdir(tmp_path)
     exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "__main__"})
 

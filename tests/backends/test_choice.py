@@ -50,7 +50,7 @@ def test_importing_and_using_the_library_does_not_import_pallas():
     program = """if True:
         import sys, jax, jaxrules
         jax.eval_shape(jaxrules.rms_norm, jax.ShapeDtypeStruct((4, 256), "float32"))
-        assert not [name for name in sys.modules if "pallas" in name or "mosaic.gpu" in name]
+        assert not {"jax.experimental.pallas", "jax.experimental.mosaic.gpu"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
 

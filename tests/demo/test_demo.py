@@ -12,6 +12,8 @@ from jaxrules._models import with_rules
 from jaxrules._models.architecture import init
 from tests.helpers import primitives
 
+pytestmark = pytest.mark.optimized
+
 PROSE = "Ünïcode and prose,\nline after line.\n" * 100
 
 

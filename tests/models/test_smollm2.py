@@ -13,6 +13,8 @@ from jaxrules._models import with_rules
 from jaxrules._models.architecture import SMOLLM2, init
 from tests.helpers import scratch_bytes
 
+pytestmark = pytest.mark.optimized
+
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M"
 LAYER_NAMES = {
     "attention_norm": "input_layernorm",

@@ -10,6 +10,8 @@ import pytest
 
 import jaxrules as jr
 
+pytestmark = pytest.mark.optimized
+
 
 def sigmoid(x):
     return 1 / (1 + mp.exp(-x))

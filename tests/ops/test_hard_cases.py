@@ -13,6 +13,8 @@ from jax import grad, value_and_grad
 
 import jaxrules as jr
 
+pytestmark = pytest.mark.optimized
+
 INF, NAN, LN2 = math.inf, math.nan, math.log(2)
 TAIL = 1 / (1 + math.exp(20))  # σ(−20)
 
@@ -102,6 +104,11 @@ class TestDominantClass:
     def test_cross_entropy(self, loss):
         same(value_and_grad(loss)(f32(20, 0), 0), (TAIL, [-TAIL, TAIL]))
         same(grad(loss)(f32(20, 0), 0, class_weights=f32(0.3, 2)), [-TAIL, TAIL])
+
+    @both_losses
+    def test_under_a_softcap(self, loss):
+        rest = math.exp(-30 * math.tanh(21 / 30))
+        same(jax.jit(loss, static_argnames="softcap")(f32(21, 0), 0, softcap=30.0), rest, 2e-5)
 
     def test_probabilities(self):
         same(value_and_grad(jr.cross_entropy_loss)(f32(20, 0), f32(1, 0)), (TAIL, [-TAIL, TAIL]))
