@@ -96,7 +96,7 @@ def test_every_gradient_agrees_with_an_independent_model(one_device):
     hub = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
     stored = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
     weights = {name: np.asarray(x, np.float32) for name, x in stored.items()}
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     # Long enough for several blocks of queries, chunks of tokens and blocks of rows.
     tokens = np.array(tokenizer.encode(topics["execmodel"]).ids[:1001])
     want_loss, want = jax.value_and_grad(independent_loss)(weights, tokens, hub)
