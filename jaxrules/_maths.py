@@ -167,3 +167,9 @@ def _inverse_rms_jvp(
     (x,), (dx,) = primals, tangents
     rstd = inverse_rms(x, epsilon, axis)
     return rstd, -rstd * row_mean(x * rstd * (dx * rstd), axis)
+
+
+def inverse_deviation(x: Array, mean: Array, epsilon: float, axis: Axes) -> Array:
+    """`1 / √(variance + ε)`, from centred values."""
+    # Not `x - mean`: XLA on the CPU would store that array, to share it with the output.
+    return inverse_rms(mean - x, epsilon, axis)

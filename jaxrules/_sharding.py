@@ -44,6 +44,11 @@ def axis_names(*entries: Any) -> tuple[Hashable, ...]:
     return tuple(name for group in groups for name in group if name is not None)
 
 
+def sum_across(tree: Any, axes: tuple[Hashable, ...]) -> Any:
+    """`lax.psum`, which in JAX 0.10 cannot take no axes inside `shard_map`."""
+    return lax.psum(tree, axes) if axes else tree
+
+
 def _varying(x: Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 

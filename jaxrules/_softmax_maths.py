@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrules._maths import LAST, Axes, row_max, row_sum
+from jaxrules._sharding import sum_across
 
 MeshAxes = tuple[Hashable, ...]
 
@@ -37,11 +38,12 @@ def normalized(e: Array, total: Array) -> Array:
 
 def softmax_statistics(z: Array, axis: Axes = LAST, across: MeshAxes = ()) -> tuple[Array, Array]:
     """Each row's `peak` and `rest`. Inside `shard_map` a row may continue `across` mesh axes."""
-    top = lax.pmax(row_max(lax.stop_gradient(z), axis), across)
+    top = row_max(lax.stop_gradient(z), axis)
+    top = lax.pmax(top, across) if across else top
     peak = finite_or_zero(top)
     e = jnp.exp(z - peak)
     # As e ≤ 1, the floor drops the peak's own 1. XLA on the CPU would not fuse a comparison.
-    total, others = lax.psum((row_sum(e, axis), row_sum(e - jnp.floor(e), axis)), across)
+    total, others = sum_across((row_sum(e, axis), row_sum(e - jnp.floor(e), axis)), across)
     is_dominant = (total < 1.5) & (total - others > 0.5)
     return peak, jnp.where(top == jnp.inf, top, jnp.where(is_dominant, others, total - 1))
 
@@ -49,7 +51,7 @@ def softmax_statistics(z: Array, axis: Axes = LAST, across: MeshAxes = ()) -> tu
 def merged_statistics(tops: Array, rests: Array, across: MeshAxes = ()) -> tuple[Array, Array]:
     """A row's `peak` and `rest`, from the largest logit and the `rest` of each of its parts."""
     peak, rest = softmax_statistics(tops, LAST, across)
-    within = lax.psum(row_sum(jnp.exp(tops - peak) * rests), across)
+    within = sum_across(row_sum(jnp.exp(tops - peak) * rests), across)
     return peak, jnp.where(rest == jnp.inf, rest, rest + within)
 
 

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxrules._dtypes import widen
 from jaxrules._labels import IGNORED, at_label, one_hot
 from jaxrules._maths import times
-from jaxrules._sharding import mesh_of, spec_of
+from jaxrules._sharding import mesh_of, spec_of, sum_across
 from jaxrules._softmax_maths import MeshAxes
 
 
@@ -58,7 +58,7 @@ class Target:
         if self.smoothing:
             everywhere = weighted.sum(-1, keepdims=True)
             total = times(1 - self.smoothing, total) + self._spread * everywhere
-        return lax.psum(total, self.across)
+        return sum_across(total, self.across)
 
     @property
     def _spread(self) -> float:
@@ -99,6 +99,6 @@ def _look_up(class_weights: Array, labels: Array, across: MeshAxes) -> Array:
     if mesh.explicit_axes:
         sharding = NamedSharding(mesh, PartitionSpec(*spec_of(labels)))
     found = widen(class_weights).at[local].get(mode="clip", out_sharding=sharding)
-    found = lax.psum(jnp.where((local >= 0) & (local < classes), found, 0), across)
+    found = sum_across(jnp.where((local >= 0) & (local < classes), found, 0), across)
     # An invalid label counts as 1, so that its NaN is not lost in a total of 0.
     return jnp.where(labels < 0, 1, found)

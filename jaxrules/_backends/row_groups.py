@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrules._sharding import axis_names, mappable_axes, mesh_of, spec_of, vary_like
+from jaxrules._sharding import axis_names, mappable_axes, mesh_of, spec_of, sum_across, vary_like
 
 Kernel = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -53,7 +53,7 @@ def _on_each_device(kernel: Kernel, batch_rank: int, own: Any, shared: Any) -> t
 
     def on_device(own: Any, shared: Any) -> tuple[Any, Any]:
         results, sums = _in_groups(kernel, batch_rank, own, shared)
-        return results, lax.psum(sums, axis_names(*leading[batch_rank:]))
+        return results, sum_across(sums, axis_names(*leading[batch_rank:]))
 
     axes = mappable_axes(mesh)
     if not axes:

@@ -69,6 +69,7 @@ def draw(steps: tuple[Step, ...], arguments: list[Variable], focus: Step | None)
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
             f'viewBox="0 0 {width:.0f} {height:.0f}" role="img" aria-label="The backward pass" '
+            'style="max-width: 100%; height: auto" '
             'font-family="Menlo, Consolas, DejaVu Sans Mono, monospace" font-size="12">',
             f'<rect width="100%" height="100%" rx="8" fill="{PAPER}"/>',
             *_text(caption, MARGIN, MARGIN),

@@ -171,6 +171,13 @@ NOTATION |= _plumbing_for(
 # Activations, norms and arithmetic.
 
 
+SHRUNK = "The squares are taken after scaling by a power of two, so that they overflow later."
+
+
+def _inverse_rms(x: Term, epsilon: Term, axis: Any) -> Term:
+    return 1 / sqrt(apply("row_mean", x**2) + epsilon)
+
+
 def _soft_cap(x: Term, cap: Term) -> Term:
     return x if cap == NONE else cap * tanh(x / cap)
 
@@ -204,9 +211,9 @@ NOTATION |= {
     _maths.soft_cap_slope: Notation(
         lambda x, cap: Constant(1) if cap == NONE else _slope_of_tanh(x / cap)
     ),
-    _maths.inverse_rms: Notation(
-        lambda x, epsilon, axis: 1 / sqrt(apply("row_mean", x**2) + epsilon),
-        "The squares are taken after scaling by a power of two, so that they overflow later.",
+    _maths.inverse_rms: Notation(_inverse_rms, SHRUNK),
+    _maths.inverse_deviation: Notation(
+        lambda x, mean, *rest: _inverse_rms(x - mean, *rest), SHRUNK
     ),
     arithmetic.power: Notation(lambda x, p: x**p),
     arithmetic.power_slope: Notation(lambda dy, x, p: dy * p * x ** (p - 1)),

@@ -31,7 +31,7 @@ from jaxrules._ops.cross_entropy import (
 from jaxrules._ops.products import linear_operands, linear_reference
 from jaxrules._products import outer_sum, plus, times_weight, times_weight_transpose
 from jaxrules._registry import register
-from jaxrules._sharding import axis_names, mesh_of, per_shard, spec_of, with_auto_axes
+from jaxrules._sharding import axis_names, mesh_of, per_shard, spec_of, sum_across, with_auto_axes
 from jaxrules._softmax_maths import MeshAxes
 from jaxrules._targets import token_shares
 from jaxrules._validation import as_integer, as_precision
@@ -297,7 +297,7 @@ def _on_this_device(
         implementation=chosen,
         **options,
     )
-    return lax.psum(part, across)
+    return sum_across(part, across)
 
 
 def _on_explicit_axes(arrays: tuple[Any, ...], across: MeshAxes, options: dict[str, Any]) -> Array:
@@ -316,7 +316,7 @@ def _on_explicit_axes(arrays: tuple[Any, ...], across: MeshAxes, options: dict[s
 
     def on_shard(*parts: Array) -> Array:
         loss = _on_this_device(*parts, across=across + class_axes, **options)
-        return loss if per_token else lax.psum(loss, data_axes)
+        return loss if per_token else sum_across(loss, data_axes)
 
     by_token, by_class = PartitionSpec(*tokens, None), PartitionSpec(class_axes or None)
     of_weight = by_class if options["transpose_weight"] else PartitionSpec(None, *by_class)

@@ -10,7 +10,7 @@ from jaxrules._backends.choice import Implementation, choose
 from jaxrules._backends.row_rule import RowRule
 from jaxrules._dtypes import like_first, promoted_float
 from jaxrules._examples import BadCall, Example, normal
-from jaxrules._maths import LAST, Axes, batch_sum, inverse_rms, row_mean
+from jaxrules._maths import LAST, Axes, batch_sum, inverse_deviation, inverse_rms, row_mean
 from jaxrules._registry import register
 from jaxrules._validation import Axis, as_array, as_axes, as_number, as_shaped
 
@@ -64,7 +64,7 @@ def layer_norm_forward(
     x: Array, scale: Array, bias: Array, *, epsilon: float, axis: Axes
 ) -> tuple[Array, dict]:
     mean = row_mean(x, axis)
-    rstd = inverse_rms(mean - x, epsilon, axis)  # XLA would store a shared `x - mean`
+    rstd = inverse_deviation(x, mean, epsilon, axis)
     y = (x - mean) * rstd * scale + bias
     return y, {"mean": mean, "rstd": rstd}
 

@@ -28,10 +28,12 @@ def plain(gate, branch, skip):
 
 
 @pytest.mark.parametrize(("features", "gate"), [(None, np.float32(0.5)), (8, data(8))])
-def test_values_and_gradients(library, features, gate):
-    run, initial = build(library, features)
+def test_values_and_gradients(library, features, gate, x64):
+    """In float64: a scalar gate's gradient is a sum that can cancel most of float32's digits."""
+    run, initial = build(library, features, param_dtype=jnp.float64)
+    gate, *inputs = (np.asarray(x, np.float64) for x in (gate, data(), data(seed=3)))
     np.testing.assert_array_equal(initial, np.zeros_like(gate), strict=True)
-    assert_rule_matches(["skip_gate"], run, plain, gate, data(), data(seed=3))
+    assert_rule_matches(["skip_gate"], run, plain, gate, *inputs)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,11 @@ LAYER_NAMES = {
 }
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11),
+    reason="there, XLA on the CPU keeps float32 copies of a scan's stacked bfloat16 arrays",
+    strict=True,
+)
 def test_a_checkpointed_step_compiles_to_little_scratch(one_device):
     config = dataclasses.replace(SMOLLM2, checkpoint=True)
     params = jax.eval_shape(lambda: init(jax.random.key(0), config, jnp.bfloat16))  # as stored
