@@ -22,7 +22,8 @@ def forward_mode(f: Callable[Params, Result]) -> Callable[Params, Result]:
     `dy ↦ Jᵀ dy`, so its transpose is the forward derivative `dx ↦ J dx`, and as accurate.
 
     Args:
-        f: Any function built from JAX and these ops, with pytree arguments and results.
+        f: Any function built from JAX and these ops, with pytree arguments and results. It is
+            traced as by `jax.jit`, so Python cannot branch on its arrays.
 
     Returns:
         A function with the same values, which can be differentiated in both modes.
