@@ -121,10 +121,13 @@ class BlockedAttentionRule(Rule):
     _backend_options = ("reach",)
 
     def _runs(self, call: Call) -> list[Run] | None:
-        """None if one block would hold everything."""
+        """None if one block would hold everything, or must because a length is symbolic."""
         *batch, queries, heads, _ = call.types["query"].shape
         keys = call.types["key"].shape[-3]
-        block = block_size(math.prod(batch) * heads, keys)
+        if jax.export.is_symbolic_dim(queries * keys):
+            return None
+        known = [size for size in (*batch, heads) if not jax.export.is_symbolic_dim(size)]
+        block = block_size(math.prod(known), keys)
         if queries <= block or keys == 0:
             return None
         return plan_runs(queries, keys, block, call.options["reach"])

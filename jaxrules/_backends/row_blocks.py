@@ -18,6 +18,8 @@ def rows_per_block(width: int) -> int:
 
 
 def worth_blocking(rows: int, width: int) -> bool:
+    if jax.export.is_symbolic_dim(rows * width):
+        return False
     return width > 0 and rows >= MIN_BLOCKS * rows_per_block(width)
 
 

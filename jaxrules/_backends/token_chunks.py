@@ -31,8 +31,12 @@ class TokenChunks:
 
     @classmethod
     def plan(cls, tokens: tuple[int, ...], chunk_size: int, shards: int) -> "TokenChunks":
+        if jax.export.is_symbolic_dim(total := math.prod(tokens)):
+            return cls(
+                tokens, (1,) * len(tokens), (total + chunk_size - 1) // chunk_size, chunk_size
+            )
         groups = tuple(math.gcd(length, shards) if length else 1 for length in tokens)
-        per_group = math.prod(tokens) // math.prod(groups)
+        per_group = total // math.prod(groups)
         count = max(-(-per_group // max(chunk_size // math.prod(groups), 1)), 1)
         return cls(tokens, groups, count, -(-per_group // count))
 

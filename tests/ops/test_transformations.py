@@ -125,3 +125,26 @@ def test_lowers_for_every_platform_and_survives_export(name, dtype):
     if dtype == "float32":
         got = jit_value_and_vjp(restored.call, case.floats)
         assert_close(got, jit_value_and_vjp(case.op, case.floats))
+
+
+@every_op
+def test_exports_with_a_symbolic_batch(name):
+    case, (size,) = Case(name), jax.export.symbolic_shape("batch")
+    batch = max(case.floats.values(), key=np.ndim).shape[0]
+    others = {
+        k: v
+        for k, v in case.arguments.items()
+        if isinstance(v, np.ndarray) and k not in case.floats
+    }
+
+    def symbolic(x):
+        return jax.ShapeDtypeStruct(
+            (size, *x.shape[1:]) if x.shape[:1] == (batch,) else x.shape, x.dtype
+        )
+
+    @jax.jit
+    def gradient(floats, others):
+        return jax.grad(lambda f: jnp.sin(jax.tree.leaves(case.op(f | others))[0]).sum())(floats)
+
+    exported = jax.export.export(gradient)(*jax.tree.map(symbolic, (case.floats, others)))
+    assert_close(exported.call(case.floats, others), gradient(case.floats, others))
