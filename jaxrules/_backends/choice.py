@@ -80,7 +80,7 @@ def _device(x: Any, others: list[Any]) -> Any:
     """The device that the call is meant for, as far as tracing can tell."""
     if isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and x.committed:
         return next(iter(x.devices()))
-    default = jax.config.jax_default_device
+    default = jax.config.values["jax_default_device"]
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
     described = mesh_of(x, others).abstract_device

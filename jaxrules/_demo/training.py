@@ -72,7 +72,7 @@ class Trainer:
         arguments = self.params, self._state, self._batch(tokens)
         ours, theirs = (jax.tree.leaves(step(*arguments)[3]) for step in steps.values())
         difference = max(
-            np.linalg.norm(np.subtract(a, b)) / max(np.linalg.norm(b), 1e-30)
+            np.linalg.norm(np.subtract(a, b)) / max(float(np.linalg.norm(b)), 1e-30)
             for a, b in zip(ours, theirs, strict=True)
         )
         seconds = median_seconds(

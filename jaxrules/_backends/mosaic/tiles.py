@@ -91,7 +91,7 @@ class Tiling:
         return plgpu.layout_cast(jnp.full((self.size,), value, jnp.float32), self._layout)
 
     def load(self, ref: Any, tile: Tile) -> Array:
-        return plgpu.load(self._part(ref, tile), layout=self._layout, optimized=False)
+        return plgpu.load(self._part(ref, tile), layout=self._layout, optimized=False)  # type: ignore[call-arg]
 
     def store(self, ref: Any, tile: Tile, entries: Array) -> None:
         self._part(ref, tile)[...] = plgpu.layout_cast(entries.astype(ref.dtype), self._layout)
