@@ -19,8 +19,8 @@ Ops = dict[str, Callable[..., Any]]
 
 def pytorch_ops() -> Ops:
     def attention(*qkv: Any) -> Any:
-        by_head = [x.transpose(1, 2) for x in qkv]
-        return functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
     def rms_norm(x: Any, scale: Any) -> Any:
         return functional.rms_norm(x, scale.shape, scale, 1e-6)
