@@ -1,5 +1,6 @@
 """Matrix products that take half precision as it is."""
 
+import math
 import string
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrules._core.dtypes import at_least_float32, is_float
 from jaxrules._core.notation import on_paper
+from jaxrules._core.sharding import is_local, platform_of
 
 OutSharding = NamedSharding | PartitionSpec | None
 Shape = tuple[int, ...]
@@ -71,6 +73,8 @@ def times_transpose(dy: Array, b: Array, like: Array, precision: PrecisionLike) 
 @on_paper("a.T @ dy")
 def transpose_times(a: Array, dy: Array, like: Array, precision: PrecisionLike) -> Array:
     """`aᵀ·dy`, in the shape of the right operand `like`. An outer product if `a` is a vector."""
+    if a.ndim > 2 and like.ndim == 2:
+        return outer_sum(a, dy, False, precision)
     of_a, of_b, of_y = _subscripts(a, like)
     return _contract_to(of_b, like.shape, f"{of_a},{of_y}", a, dy, precision)
 
@@ -127,7 +131,14 @@ def outer_sum(
 ) -> Array:
     """`xᵀ·dy` over all leading axes, in the weight's layout."""
     left, right = (dy, x) if transposed else (x, dy)
-    return contract("...m,...n->mn", left, right, precision, wide=wide)
+    return contract("...m,...n->mn", _as_rows(left), _as_rows(right), precision, wide=wide)
+
+
+def _as_rows(x: Array) -> Array:
+    """To sum over several axes, XLA on the CPU would first make a transposed copy of an operand."""
+    if x.ndim <= 2 or not is_local(x) or platform_of(x) != "cpu":  # a split axis would be gathered
+        return x
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 @on_paper("y + bias if given(bias) else y")
