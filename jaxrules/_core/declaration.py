@@ -27,6 +27,8 @@ class Declaration:
     forward_names: Parameters
     backward_names: Parameters
     is_builtin: bool = False
+    # Inputs that often come from a dense layer, which reads their gradients twice: see `stored`.
+    after_dense: tuple[str, ...] = ()
     # What `explain` cannot read from the source:
     rare_inputs: tuple[str, ...] = ()  # most calls leave them out, and so do the first formulas
     broadcast_inputs: tuple[str, ...] | None = None  # those to show a sum for, if not all
@@ -44,7 +46,7 @@ class Declaration:
         constants: Iterable[str] = (),
         output_dtype: Any = promoted_float,
         widen: bool = True,
-        **for_explain: Any,
+        **for_builtins: Any,
     ) -> "Declaration":
         name = name or getattr(forward, "__name__", "rule").removesuffix("_forward")
         mistakes.check_settings(name, reference, notes)
@@ -73,7 +75,7 @@ class Declaration:
             widen,
             forward_names,
             backward_names,
-            **for_explain,
+            **for_builtins,
         )
 
     @property

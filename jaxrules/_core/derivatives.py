@@ -19,6 +19,7 @@ from jaxrules._core.settings import debugged_as_one_step
 from jaxrules._core.sharding import zeros_of
 from jaxrules._core.slope import Slope
 from jaxrules._core.stand_for import batched_together, for_jvp_rule
+from jaxrules._core.stored import stored
 
 Aliases = tuple[tuple[str, int], ...]  # the statistics that are outputs, and which
 
@@ -58,6 +59,9 @@ def _backward(schedule: Schedule, call: Call, saved: Arrays, dy: Any) -> tuple[A
         unused = iter(_unused.get()[1:])
         dy = dy[0], *(x if is_float(x) and not next(unused, False) else None for x in dy[1:])
     found, _ = _step(call, lambda: (schedule.backward(call, dy, schedule.recall(call, saved)), ()))
+    for name in filter(found.__contains__, call.declaration.after_dense):
+        # A matrix is not read transposed, but a loss often gets tokens that were only flattened.
+        found[name] = stored(found[name], least_rank=2 if dy.ndim < found[name].ndim else 3)
     return ({name: found.get(name) for name in call.declaration.inputs},)
 
 

@@ -28,7 +28,7 @@ def elementwise(function: Callable[..., Array], slope: Callable[..., Array], **s
     _, *options = inspect.signature(slope).parameters.values()
     for each in (forward, backward):
         _specialize(each, name, options)
-    return declare(forward, backward, **settings)
+    return declare(forward, backward, after_dense=("x",), **settings)
 
 
 def _specialize(function: Any, op: str, options: list[inspect.Parameter]) -> None:

@@ -29,6 +29,7 @@ def relu_backward(dy: Array, y: Array) -> Array:
 RELU = declare(
     relu_forward,
     relu_backward,
+    after_dense=("x",),
     reference=lambda x: jnp.where(x > 0, x, 0),
     output_dtype=jnp.result_type,
     notes="There is no slope at 0, and the gradient there is taken as 0.",
@@ -73,6 +74,7 @@ LEAKY_RELU = declare(
     leaky_relu_forward,
     leaky_relu_backward,
     StandIns(_sign_unless_the_slope_learns),
+    after_dense=("x",),
     reference=lambda x, negative_slope=0.01: jnp.where(x > 0, x, negative_slope * x),
     notes="""At 0 the slope is that of the negative side, as in PyTorch. In jax.nn it is 1.
 
@@ -114,6 +116,7 @@ def elu_backward(dy: Array, x: Array, alpha: Array) -> tuple[Array, Array]:
 ELU = declare(
     elu_forward,
     elu_backward,
+    after_dense=("x",),
     reference=lambda x, alpha=1.0: jnp.where(x > 0, x, alpha * (jnp.exp(x) - 1)),
     notes="At 0 the slope is that of the negative side.",
 )
@@ -330,6 +333,7 @@ def relu_squared_backward(dy: Array, x: Array) -> Array:
 RELU_SQUARED = declare(
     relu_squared_forward,
     relu_squared_backward,
+    after_dense=("x",),
     reference=lambda x: jnp.where(x > 0, 1.0 * x * x, 0),
 )
 

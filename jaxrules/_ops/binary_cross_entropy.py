@@ -123,6 +123,7 @@ def bce_loss_reference(
 BCE_LOSS = declare(
     bce_loss_forward,
     bce_loss_backward,
+    after_dense=("prediction",),
     reference=bce_loss_reference,
     rare_inputs=("weights",),
     broadcast_inputs=("weights",),
@@ -238,6 +239,7 @@ def bce_with_logits_loss_reference(
 BCE_WITH_LOGITS_LOSS = declare(
     bce_with_logits_loss_forward,
     bce_with_logits_loss_backward,
+    after_dense=("logits",),
     reference=bce_with_logits_loss_reference,
     rare_inputs=("weights", "pos_weight"),
     broadcast_inputs=("weights", "pos_weight"),

@@ -171,6 +171,7 @@ CROSS_ENTROPY_LOSS = declare(
     cross_entropy_loss_forward,
     cross_entropy_loss_backward,
     Statistics(),
+    after_dense=("logits",),
     reference=cross_entropy_loss_reference,
     constants=("labels", "where"),
     rare_inputs=("soft_labels", "class_weights", "where"),

@@ -158,6 +158,7 @@ DISTILLATION_LOSS = declare(
     distillation_loss_forward,
     distillation_loss_backward,
     Statistics(),
+    after_dense=("logits",),
     reference=distillation_loss_reference,
     constants=("teacher_logits",),
     output_dtype=at_least_float32,

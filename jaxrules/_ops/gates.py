@@ -40,6 +40,7 @@ SKIP_GATE = declare(
     skip_gate_forward,
     skip_gate_backward,
     textbook=skip_gate_textbook,
+    after_dense=("gate",),
     reference=skip_gate_reference,
 )
 
@@ -79,6 +80,7 @@ def swiglu_backward(dy: Array, gate: Array, up: Array) -> tuple[Array, Array]:
 SWIGLU = declare(
     swiglu_forward,
     swiglu_backward,
+    after_dense=("gate", "up"),
     reference=lambda gate, up: gate / (1 + jnp.exp(-1.0 * gate)) * up,
 )
 
@@ -117,6 +119,7 @@ def geglu_backward(dy: Array, gate: Array, up: Array, *, approximate: bool) -> t
 GEGLU = declare(
     geglu_forward,
     geglu_backward,
+    after_dense=("gate", "up"),
     reference=lambda gate, up, approximate=False: gelu_reference(gate, approximate) * up,
 )
 

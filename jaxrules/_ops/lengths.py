@@ -36,7 +36,9 @@ def l2_norm_reference(x: Array, axis: Any = -1, keepdims: bool = False) -> Array
     return jnp.sqrt(jnp.sum((1.0 * x) ** 2, axis, keepdims=keepdims))
 
 
-L2_NORM = declare(l2_norm_forward, l2_norm_backward, reference=l2_norm_reference)
+L2_NORM = declare(
+    l2_norm_forward, l2_norm_backward, after_dense=("x",), reference=l2_norm_reference
+)
 
 
 @register(L2_NORM)
@@ -81,7 +83,9 @@ def normalize_reference(x: Array, axis: Any = -1, epsilon: float = 1e-12) -> Arr
     return x / jnp.maximum(l2_norm_reference(x, axis, keepdims=True), epsilon)
 
 
-NORMALIZE = declare(normalize_forward, normalize_backward, reference=normalize_reference)
+NORMALIZE = declare(
+    normalize_forward, normalize_backward, after_dense=("x",), reference=normalize_reference
+)
 
 
 @register(NORMALIZE)
@@ -145,6 +149,7 @@ def cosine_similarity_reference(a: Array, b: Array, axis: Any = -1, epsilon: flo
 COSINE_SIMILARITY = declare(
     cosine_similarity_forward,
     cosine_similarity_backward,
+    after_dense=("a", "b"),
     reference=cosine_similarity_reference,
     broadcast_inputs=("a", "b"),
 )

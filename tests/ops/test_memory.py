@@ -196,3 +196,48 @@ def test_a_loop_stacks_only_what_the_wanted_gradient_reads(ours, plain):
         return scratch_bytes(step, long, long) - scratch_bytes(step, short, short)
 
     assert growth(ours) <= FOR_STATISTICS * growth(plain)
+
+
+def plain_cross_entropy(logits):
+    labels = jnp.argmax(logits[..., :2], -1)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def cross_entropy(logits):
+    return jr.cross_entropy_loss(logits, jnp.argmax(logits[..., :2], -1))
+
+
+def flattened(loss):
+    return lambda logits: loss(logits.reshape(-1, logits.shape[-1]))
+
+
+AFTER_A_DENSE_LAYER = {
+    "silu": (jr.silu, jax.nn.silu),
+    "cross_entropy_loss": (cross_entropy, plain_cross_entropy),
+    "flattened tokens": (flattened(cross_entropy), flattened(plain_cross_entropy)),
+    "gelu": (lambda x: jr.gelu(x, approximate=True), jax.nn.gelu),
+    "swiglu": (lambda x: jr.swiglu(x, 2.0), lambda x: jax.nn.silu(x) * 2),
+    "logsumexp": (lambda x: jr.logsumexp(x, -1), lambda x: jax.nn.logsumexp(x, -1)),
+    "vmap": (jax.vmap(jax.vmap(jr.silu)), jax.nn.silu),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_DENSE_LAYER)
+def test_a_dense_layer_on_sequences_does_not_compute_a_gradient_twice(name):
+    def block(f, x, first, second):
+        y = f(x @ first)
+        return jnp.sum((y @ second if y.ndim == x.ndim else y) ** 2)
+
+    types = [ShapeDtypeStruct(each, "float32") for each in [(4, 256, 16), (16, 4096), (4096, 16)]]
+    assert_no_larger(block, *AFTER_A_DENSE_LAYER[name], *types, wanted=(0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    "layer", [jr.linear, jr.matmul, lambda x, w: jr.linear(x, w.T, transpose_weight=True)]
+)
+def test_a_weights_gradient_takes_no_transposed_copy_of_sequences(layer):
+    def weight_gradient(x, weight, dy):
+        return jax.vjp(lambda weight: layer(x, weight), weight)[1](dy)
+
+    x, weight = ShapeDtypeStruct((4, 256, 128), "float32"), ShapeDtypeStruct((128, 128), "float32")
+    assert scratch_bytes(weight_gradient, x, weight, x) < x.size * 4 / 2
