@@ -104,6 +104,20 @@ def sigmoid(x: Array) -> Array:
     return jnp.where(x >= 0, 1, e) / (1 + e)
 
 
+def _odds(x: Array) -> tuple[Array, Array]:
+    """`σ(x) : σ(−x)`, as two numbers of which the larger is 1."""
+    e = _decay(x)
+    return jnp.where(x >= 0, 1, e), jnp.where(x >= 0, e, 1)
+
+
+@on_paper("sigmoid(x), sigmoid(-x)")
+def both_sigmoids(x: Array) -> tuple[Array, Array]:
+    """From one exponential and one division."""
+    a, b = _odds(x)
+    share = 1 / (a + b)
+    return a * share, b * share
+
+
 @on_paper("sigmoid(x) * sigmoid(-x)")
 def sigmoid_slope(x: Array) -> Array:
     """`σ(x)σ(−x)`. Unlike `y(1 − y)` it does not round to 0 in the tails."""
@@ -127,6 +141,27 @@ def tanh_slope(x: Array) -> Array:
 )
 def softplus(x: Array) -> Array:
     return jnp.where(x >= 0, x, 0) + jnp.log1p(_decay(x))
+
+
+@on_paper("a * softplus(-x) + b * softplus(x)")
+def both_softpluses(x: Array, a: Array, b: Array) -> Array:
+    """From one exponential and one logarithm. A factor of 0 also silences an infinite term."""
+    tails = (a + b) * jnp.log1p(_decay(x))
+    # With the `where` last, XLA on the CPU stores one array ahead of a sum, and not each term.
+    return jnp.where(x >= 0, times(b, x) + tails, times(a, -x) + tails)
+
+
+@on_paper(
+    "tanh(s := softplus(x)), sigmoid(x) / cosh(s)**2",
+    why="Both tanh(softplus(x)) and its slope are ratios of polynomials in exp(−|x|), and are "
+    "evaluated as those.",
+)
+def mish_gate(x: Array) -> tuple[Array, Array]:
+    """`tanh(softplus(x))` and its slope."""
+    a, b = _odds(x)
+    numerator = a * (a + 2 * b)
+    share = 1 / (numerator + 2 * b * b)
+    return numerator * share, 4 * a * (a + b) * (b * share) ** 2
 
 
 def silu(x: Array) -> Array:

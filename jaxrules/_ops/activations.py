@@ -287,12 +287,12 @@ def softplus(x: ArrayLike) -> Array:
 
 
 def _mish(x: Array) -> Array:
-    return maths.saturate_below(x) * jnp.tanh(maths.softplus(x))
+    return maths.saturate_below(x) * maths.mish_gate(x)[0]
 
 
 def _mish_slope(x: Array) -> Array:
-    s = maths.softplus(x)
-    return jnp.tanh(s) + maths.saturate(x) * maths.tanh_slope(s) * maths.sigmoid(x)
+    gate, slope = maths.mish_gate(x)
+    return gate + maths.saturate(x) * slope
 
 
 MISH = elementwise(_mish, _mish_slope, reference=lambda x: x * jnp.tanh(jnp.log(1 + jnp.exp(x))))

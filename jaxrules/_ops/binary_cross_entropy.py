@@ -11,7 +11,7 @@ from jaxrules._core.notation import guard, on_paper
 from jaxrules._core.op import declare
 from jaxrules._core.registry import register
 from jaxrules._core.validation import as_array, broadcastable_to
-from jaxrules._formulas.elementary import sigmoid, softplus, times
+from jaxrules._formulas.elementary import both_sigmoids, both_softpluses, softplus, times
 from jaxrules._ops.losses import EMPTY_MEAN, REDUCTIONS_ON_PAPER, loss_operands, unreduce
 
 BCE_CLAMP = 1e-7
@@ -172,9 +172,7 @@ def positive(target: Array, pos_weight: Array | None) -> Array:
 
 
 def logit_losses(logits: Array, target: Array, pos_weight: Array | None) -> Array:
-    return times(positive(target, pos_weight), softplus(-logits)) + times(
-        1 - target, softplus(logits)
-    )
+    return both_softpluses(logits, positive(target, pos_weight), 1 - target)
 
 
 @on_paper(
@@ -184,10 +182,11 @@ def logit_losses(logits: Array, target: Array, pos_weight: Array | None) -> Arra
 )
 def logit_slopes(logits: Array, target: Array, pos_weight: Array | None) -> tuple[Array, Array]:
     """For the logits and for the target."""
+    p, q = both_sigmoids(logits)
     if pos_weight is None:
-        return minus_target(sigmoid(logits), sigmoid(-logits), target), -logits
+        return minus_target(p, q, target), -logits
     return (
-        (1 - target) * sigmoid(logits) - pos_weight * target * sigmoid(-logits),
+        (1 - target) * p - pos_weight * target * q,
         pos_weight * softplus(-logits) - softplus(logits),
     )
 
