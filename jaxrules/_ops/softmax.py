@@ -28,6 +28,7 @@ from jaxrules._formulas.softmax import (
 from jaxrules._kernels.table import Implementation
 from jaxrules._ops.reductions import reduction_options, spread
 from jaxrules._schedules.fused_rows import FusedRows
+from jaxrules._schedules.softmax_rows import SoftmaxRows
 from jaxrules._schedules.statistics import Statistics
 
 
@@ -67,9 +68,8 @@ def softmax_reference(
 SOFTMAX = declare(
     softmax_forward,
     softmax_backward,
-    FusedRows(),
+    SoftmaxRows(),
     textbook=softmax_textbook,
-    after_dense=("x",),
     reference=softmax_reference,
     constants=("where",),
     notes="""A row in which everything is masked gives zeros. An entry of probability 0 gets the

@@ -218,6 +218,7 @@ AFTER_A_DENSE_LAYER = {
     "gelu": (lambda x: jr.gelu(x, approximate=True), jax.nn.gelu),
     "swiglu": (lambda x: jr.swiglu(x, 2.0), lambda x: jax.nn.silu(x) * 2),
     "logsumexp": (lambda x: jr.logsumexp(x, -1), lambda x: jax.nn.logsumexp(x, -1)),
+    "softmax": (jr.softmax, jax.nn.softmax),
     "vmap": (jax.vmap(jax.vmap(jr.silu)), jax.nn.silu),
 }
 

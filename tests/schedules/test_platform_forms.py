@@ -212,6 +212,47 @@ class TestAroundThePeak:
         assert scratch_bytes(partial(jr.logsumexp, axis=-1), z) < z.size * 4 / 8
 
 
+@pytest.mark.usefixtures("one_cpu")
+class TestSoftmaxWithoutItsGuard:
+    SHAPE = (3, 171, 1024)  # the rows are no multiple of a block
+
+    @staticmethod
+    def gradient(z, dy):
+        return jax.vjp(jr.softmax, z)[1](dy)[0]
+
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_it_agrees_with_the_reference(self, dtype):
+        z = jnp.asarray(normal(*self.SHAPE), dtype)
+        assert_close(jit_value_and_vjp(jr.softmax, z), in_float64(jax.nn.softmax, z))
+
+    def test_a_dominant_class_keeps_its_gradient(self):
+        z, dy = np.full(self.SHAPE, -INF, np.float32), np.zeros(self.SHAPE, np.float32)
+        z[..., :2], dy[..., 0] = (20, 0), 1
+        same(jit(self.gradient)(z, dy)[..., :2], np.broadcast_to([TAIL, -TAIL], (3, 171, 2)))
+
+    @pytest.mark.parametrize("bad", [NAN, -INF])
+    def test_a_masked_entry_ignores_its_cotangent_and_no_other_entry_does(self, bad):
+        z, dy = (np.array(normal(2, *self.SHAPE) * each, np.float32) for each in (1, -2))
+        z[..., 5] = -INF
+        want = np.array(jit(jax.vmap(self.gradient))(z, dy))
+        dy[1, -1, -1, 5] = bad
+        assert_close(jit(jax.vmap(self.gradient))(z, dy), want)
+        dy[1, 0, 0, 6] = NAN
+        got = np.array(jit(self.gradient)(z[1], dy[1]))
+        assert np.isnan(got[0, 0]).all()
+        assert_close(got[:, 1:], want[1, :, 1:])
+
+    @pytest.mark.parametrize("lanes", [(), (4,)])
+    def test_it_stores_no_whole_array(self, lanes):
+        z = ShapeDtypeStruct((*lanes, *self.SHAPE), jnp.float32)
+
+        def both_passes(z, dy):
+            y, pull = jax.vjp(jax.vmap(jr.softmax) if lanes else jr.softmax, z)
+            return y, pull(dy)
+
+        assert scratch_bytes(both_passes, z, z) < z.size * 4 / 4
+
+
 @pytest.mark.usefixtures("on_cpu")
 class TestChunkSizes:
     TYPES = (
