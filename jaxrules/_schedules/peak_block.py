@@ -8,7 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrules._core.dtypes import widen
 from jaxrules._formulas.elementary import LAST, soft_cap
@@ -31,6 +31,7 @@ def around_the_peak(logits: Array, softcap: float | None, across: MeshAxes) -> t
     # Few blocks make the peak's block dear, and many the arrays that have an entry for each.
     count = min(_block_counts(classes), key=lambda n: abs(math.log(32 * n**2 / classes)))
     width = classes // count
+    logits = lax.optimization_barrier(logits)  # or `x @ w + b` is stored again, for the reshape
     # One row for each block: with a third axis, the sums would not be fused either.
     blocks = soft_cap(widen(logits), softcap).reshape(-1, width)
     tops = blocks.max(-1, keepdims=True)

@@ -242,3 +242,10 @@ def test_a_weights_gradient_takes_no_transposed_copy_of_sequences(layer):
 
     x, weight = ShapeDtypeStruct((4, 256, 128), "float32"), ShapeDtypeStruct((128, 128), "float32")
     assert scratch_bytes(weight_gradient, x, weight, x) < x.size * 4 / 2
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older compilers fuse through a barrier")
+def test_logits_with_a_bias_are_stored_once():
+    types = [ShapeDtypeStruct(each, "float32") for each in [(4, 256, 16), (16, 4096), (4096,)]]
+    head = lambda loss, x, weight, bias: loss(x @ weight + bias)  # noqa: E731
+    assert_no_larger(head, cross_entropy, plain_cross_entropy, *types, wanted=(0, 1, 2))
