@@ -4,12 +4,12 @@ import math
 import string
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrules._core.dtypes import at_least_float32, is_float
-from jaxrules._core.notation import on_paper
+from jaxrules._core.dtypes import at_least_float32, is_float, is_half, widen
+from jaxrules._core.notation import guard, on_paper
 from jaxrules._core.sharding import is_local, platform_of
 
 OutSharding = NamedSharding | PartitionSpec | None
@@ -110,8 +110,14 @@ def affine(
     out_sharding: OutSharding,
 ) -> Array:
     """`x·W + bias`, rounded no sooner than after the sum."""
-    wide = bias is not None
-    return plus(times_weight(x, weight, transposed, precision, out_sharding, wide=wide), bias)
+    y = times_weight(x, weight, transposed, precision, out_sharding, wide=bias is not None)
+    return plus(y, _widened_first(bias))
+
+
+@guard()
+def _widened_first(bias: Array | None) -> Array | None:
+    """Only then does XLA on a GPU add it in the product's kernel, which stores no float32."""
+    return lax.optimization_barrier(widen(bias)) if bias is not None and is_half(bias) else bias
 
 
 @on_paper("dy @ weight.T")

@@ -24,6 +24,7 @@ from jaxrules._formulas.scaled_means import scaled_mean
 from jaxrules._kernels.table import Implementation
 from jaxrules._schedules.fused_rows import FusedRows
 from jaxrules._schedules.rows import Rows
+from jaxrules._schedules.summed_rows import SummedRows
 
 
 def norm_parameter(op: str, name: str, value: Any, x: Array, axis: Axes, neutral: float) -> Any:
@@ -266,7 +267,7 @@ def add_rms_norm_reference(
 ADD_RMS_NORM = declare(
     add_rms_norm_forward,
     add_rms_norm_backward,
-    Rows(parameters=("scale",)),
+    SummedRows(parameters=("scale",)),
     reference=add_rms_norm_reference,
     output_dtype=lambda x, residual, scale: (promoted_float(x), promoted_float(x, residual)),
 )

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.optimized
 LOSSES = ("cross_entropy_loss", "linear_cross_entropy_loss")
 FORMS = [
     *(("cuda", name) for name in ("softmax", "log_softmax", "layer_norm", "logsumexp", *LOSSES)),
+    ("cuda", "add_rms_norm"),
     *(("tpu", name) for name in LOSSES),
 ]
 # Examples along another axis than the last, and with probabilities in place of a label.
@@ -168,7 +169,7 @@ class TestValues:
         case = Case(name, example=specs[name].large_examples[0])
 
         def derivatives(f, floats):
-            slope = grad(lambda floats: jnp.sin(f(floats)).sum())
+            slope = grad(lambda floats: sum(jnp.sin(y).sum() for y in jax.tree.leaves(f(floats))))
             stacked = jax.tree.map(lambda x: jnp.stack([x, x / 2]), floats)
             return jax.vmap(slope)(stacked), jax.jvp(slope, (floats,), (floats,))[1]
 

@@ -21,8 +21,6 @@ H100 = {
     "softmax": Bound(0.75),
     "logsumexp": Bound(0.8),
     "entropy": Bound(1.06),  # the same passes, and six small kernels
-    "add_rms_norm": Bound(1.08),  # it normalizes the unrounded sum, and so reads both terms twice
-    "linear": Bound(1.07, 516),  # it adds the bias before it rounds
     "cross_entropy_loss": Bound(0.4, 8),
     (FUSED, "16384×4096×128256"): Bound(0.985, 2560),  # a chunk's logits are float32
     (FUSED, "32768×1024×128256"): Bound(0.885, 2048),
