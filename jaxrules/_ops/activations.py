@@ -13,6 +13,7 @@ from jaxrules._core.registry import register
 from jaxrules._core.validation import as_flag, broadcasting
 from jaxrules._formulas import elementary as maths
 from jaxrules._formulas.elementary import keep_nan, negative_part, times
+from jaxrules._schedules.one_rounding import OneRounding
 from jaxrules._schedules.stand_ins import Sign, StandIns
 
 
@@ -29,6 +30,7 @@ def relu_backward(dy: Array, y: Array) -> Array:
 RELU = declare(
     relu_forward,
     relu_backward,
+    OneRounding(),
     after_dense=("x",),
     reference=lambda x: jnp.where(x > 0, x, 0),
     output_dtype=jnp.result_type,

@@ -9,6 +9,7 @@ from jaxrules._core.notation import on_paper
 from jaxrules._core.op import declare
 from jaxrules._core.registry import register
 from jaxrules._core.validation import as_array, broadcasting, doubt, known_value
+from jaxrules._schedules.one_rounding import OneRounding
 
 
 def _refuse_booleans(op: str, **operands: Array) -> None:
@@ -27,7 +28,9 @@ def neg_backward(dy: Array) -> Array:
     return dx
 
 
-NEG = declare(neg_forward, neg_backward, reference=lambda x: -x, output_dtype=jnp.result_type)
+NEG = declare(
+    neg_forward, neg_backward, OneRounding(), reference=lambda x: -x, output_dtype=jnp.result_type
+)
 
 
 @register(NEG)
@@ -126,7 +129,13 @@ def add_backward(dy: Array) -> tuple[Array, Array]:
     return da, db
 
 
-ADD = declare(add_forward, add_backward, reference=lambda a, b: a + b, output_dtype=jnp.result_type)
+ADD = declare(
+    add_forward,
+    add_backward,
+    OneRounding(),
+    reference=lambda a, b: a + b,
+    output_dtype=jnp.result_type,
+)
 
 
 @register(ADD)
@@ -160,7 +169,13 @@ def sub_backward(dy: Array) -> tuple[Array, Array]:
     return da, db
 
 
-SUB = declare(sub_forward, sub_backward, reference=lambda a, b: a - b, output_dtype=jnp.result_type)
+SUB = declare(
+    sub_forward,
+    sub_backward,
+    OneRounding(),
+    reference=lambda a, b: a - b,
+    output_dtype=jnp.result_type,
+)
 
 
 @register(SUB)
@@ -196,7 +211,13 @@ def mul_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
     return da, db
 
 
-MUL = declare(mul_forward, mul_backward, reference=lambda a, b: a * b, output_dtype=jnp.result_type)
+MUL = declare(
+    mul_forward,
+    mul_backward,
+    OneRounding(),
+    reference=lambda a, b: a * b,
+    output_dtype=jnp.result_type,
+)
 
 
 @register(MUL)
@@ -239,6 +260,7 @@ def div_textbook(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
 DIV = declare(
     div_forward,
     div_backward,
+    OneRounding(),
     textbook=div_textbook,
     reference=lambda a, b: jnp.divide(a, b),
 )

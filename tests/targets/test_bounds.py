@@ -73,6 +73,14 @@ def test_rows_stay_fused_at_another_width_and_dtype(op):
 
 
 @pytest.mark.h100
+@pytest.mark.parametrize("op", [lambda y, _: jr.relu(y), jr.add, jr.sub, jr.mul])
+def test_a_step_after_a_dense_layer_runs_in_its_kernel(op):
+    x, weight = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(8192, 1024), (1024, 1024)])
+    found = estimate(lambda x, weight, other: op(x @ weight, other), x, weight, x, target="h100")
+    assert len(found.kernels) == 1, found.kernels
+
+
+@pytest.mark.h100
 def test_a_program_gets_the_targets_chunks_and_not_this_hosts():
     x, weight = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(8192, 64), (64, 100_000)])
     labels = jax.ShapeDtypeStruct((8192,), jnp.int32)
