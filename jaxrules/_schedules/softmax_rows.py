@@ -6,18 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrules._core.call import Arrays, Call
 from jaxrules._core.dtypes import widen
 from jaxrules._core.platforms import Forms
 from jaxrules._core.sharding import is_local
+from jaxrules._core.stored import stored
 from jaxrules._formulas.elementary import LAST, row_sum
 from jaxrules._formulas.softmax import where_possible
 from jaxrules._schedules.fused_rows import FusedRows
 from jaxrules._schedules.row_blocks import worth_blocking
-
-Centres = tuple[Array, Array]
 
 PARTS = 64
 
@@ -39,22 +39,25 @@ def _guarded_if_needed(call: Call, dy: Array, saved: Arrays) -> Arrays:
     y, length = saved["y"], max(dy.shape[:-1])
     axis, size = dy.shape.index(length), -(-length // PARTS)
 
-    def with_the_guard(index: Array, centres: Centres) -> Centres:
+    def with_the_guard(index: Array, centres: Array) -> Array:
         start = index * size  # the last part moves back until it fits
         part_dy, part_y = (lax.dynamic_slice_in_dim(x, start, size, axis) for x in (dy, y))
-        write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
-        return jax.tree.map(write, centres, _centres(where_possible(part_dy, part_y), part_y))
+        part = _centres(where_possible(part_dy, part_y), part_y)
+        return lax.dynamic_update_slice_in_dim(centres, part, start, axis)
 
     centres = _centres(dy, y)
-    parts = jnp.where(_in_any_example(jnp.isnan(centres[1]).any()), -(-length // size), 0)
-    first, second = lax.fori_loop(0, parts, with_the_guard, centres)
-    return call.project({"x": widen(y) * (widen(where_possible(dy, y)) - first - second)})
+    parts = jnp.where(_in_any_example(jnp.isnan(centres).any()), -(-length // size), 0)
+    first, second = jnp.split(lax.fori_loop(0, parts, with_the_guard, centres), 2, -1)
+    dx = call.project({"x": widen(y) * (widen(where_possible(dy, y)) - first - second)})["x"]
+    # Three axes suggest a dense layer before. Attention's scores have four, and are scaled next.
+    return {"x": stored(dx, least_rank=3) if dx.ndim == 3 else dx}
 
 
-def _centres(dy: Array, y: Array) -> Centres:
+def _centres(dy: Array, y: Array) -> Array:
+    """`[..., 2]`. As one array, and with no concatenation, the two sums take one pass."""
     dy, y = widen(dy), widen(y)
-    first = row_sum(y * dy)
-    return first, row_sum(y * (dy - first))
+    first, (one, other) = row_sum(y * dy), np.eye(2, dtype=y.dtype)
+    return first * one + row_sum(y * (dy - first)) * other
 
 
 @jax.custom_batching.custom_vmap
