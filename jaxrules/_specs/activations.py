@@ -7,12 +7,12 @@ import jax
 from jaxrules._ops import activations as ops
 from jaxrules._specs.examples import BadCall, Example, normal, uniform
 from jaxrules._specs.spec import elementwise
-from jaxrules._specs.workload import by_entry
+from jaxrules._specs.workload import between_layers, by_entry
 
 exact_gelu = partial(jax.nn.gelu, approximate=False)
 
 SPECS = [
-    elementwise(ops.relu, jax.nn.relu),
+    elementwise(ops.relu, jax.nn.relu, variants=[between_layers(jax.nn.relu)]),
     elementwise(
         ops.leaky_relu,
         jax.nn.leaky_relu,
@@ -36,6 +36,9 @@ SPECS = [
         exact_gelu,
         Example(x=uniform(-4, 4, 4, 6), approximate=True),
         BadCall(TypeError, "approximate", x=normal(4), approximate="none"),
-        variants=[by_entry(jax.nn.gelu, variant="tanh form", approximate=True)],
+        variants=[
+            by_entry(jax.nn.gelu, variant="tanh form", approximate=True),
+            between_layers(exact_gelu),
+        ],
     ),
 ]

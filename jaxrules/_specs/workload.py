@@ -73,6 +73,28 @@ def by_row(
 by_entry = partial(by_row, is_elementwise=True)
 
 
+def between_layers(baseline: Function) -> Benchmark:
+    """In an MLP of plain products, on four sequences. XLA may compile an op otherwise there."""
+
+    def benchmark(op: Function, sizes: Sizes, scale: int) -> Iterator[Workload]:
+        length, wide, narrow = -(-sizes.rows * scale // 4), sizes.width, -(-sizes.width // 4)
+        yield Workload(
+            op.__name__,
+            size_label(4, length, narrow, wide),
+            (
+                Operand((4, length, narrow), sizes.dtype),
+                Operand((narrow, wide), sizes.dtype, "weight"),
+                Operand((wide, narrow), sizes.dtype, "weight"),
+            ),
+            lambda x, first, second: op(x @ first) @ second,
+            lambda x, first, second: baseline(x @ first) @ second,
+            "in an MLP",
+            flops=12 * 4 * length * narrow * wide,
+        )
+
+    return benchmark
+
+
 def from_optax(name: str) -> Function:
     """Imported when it is called, as only the benchmark needs optax."""
     return lambda *args: getattr(importlib.import_module("optax"), name)(*args)
