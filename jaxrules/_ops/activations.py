@@ -149,8 +149,12 @@ def sigmoid_textbook(dy: Array, y: Array) -> Array:
     return dx
 
 
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))  # an overflow gives the right 0, and the slope is the backward's
+
+
 SIGMOID = elementwise(
-    maths.sigmoid,
+    _sigmoid,
     maths.sigmoid_slope,
     textbook=sigmoid_textbook,
     reference=lambda x: 1 / (1 + jnp.exp(-1.0 * x)),
