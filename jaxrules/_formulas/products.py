@@ -117,7 +117,9 @@ def affine(
 @guard()
 def _widened_first(bias: Array | None) -> Array | None:
     """Only then does XLA on a GPU add it in the product's kernel, which stores no float32."""
-    return lax.optimization_barrier(widen(bias)) if bias is not None and is_half(bias) else bias
+    if bias is None or not is_half(bias) or platform_of(bias) != "gpu":
+        return bias
+    return lax.optimization_barrier(widen(bias))
 
 
 @on_paper("dy @ weight.T")

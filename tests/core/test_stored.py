@@ -50,6 +50,11 @@ def test_derivatives(transform):
     assert_close(jit(transform(jr.silu))(x), jit(transform(jax.nn.silu))(x))
 
 
+def test_a_kernel_of_the_users_own_meets_no_primitive_of_ours_on_an_accelerator():
+    with jax.default_device("tpu"):
+        assert "jaxrules_stored" not in str(jax.make_jaxpr(slope(jr.silu))(LARGE))
+
+
 @pytest.mark.parametrize("kind", auto_and_explicit)
 def test_devices_send_nothing_for_it(kind):
     x, spec = random_like(LARGE), P("data", "model")

@@ -255,6 +255,18 @@ class TestSoftmaxWithoutItsGuard:
 
 
 @pytest.mark.usefixtures("on_cpu")
+def test_one_device_of_several_may_need_softmaxs_guard():
+    z, dy = np.array(normal(2, 2, 512, 1024), np.float32)
+    z[..., 5] = -INF
+    gradient = TestSoftmaxWithoutItsGuard.gradient
+    want = jit(gradient)(z, dy)
+    dy[1, 7, 5] = NAN
+    with jax.set_mesh(device_mesh((2,), ("data",))):
+        split = jax.device_put((z, dy), jax.P("data"))
+        assert_close(jit(jax.shard_map(gradient, out_specs=jax.P("data")))(*split), want)
+
+
+@pytest.mark.usefixtures("on_cpu")
 class TestChunkSizes:
     TYPES = (
         ShapeDtypeStruct((8192, 8), jnp.float32),
