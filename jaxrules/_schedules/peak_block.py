@@ -31,7 +31,8 @@ def around_the_peak(logits: Array, softcap: float | None, across: MeshAxes) -> t
     # Few blocks make the peak's block dear, and many the arrays that have an entry for each.
     count = min(_block_counts(classes), key=lambda n: abs(math.log(32 * n**2 / classes)))
     width = classes // count
-    logits = lax.optimization_barrier(logits)  # or `x @ w + b` is stored again, for the reshape
+    # Or `x @ w + b` is stored again, for the reshape. Before JAX 0.12 the barrier adds a copy.
+    logits = lax.optimization_barrier(logits) if jax.__version_info__ >= (0, 12) else logits
     # One row for each block: with a third axis, the sums would not be fused either.
     blocks = soft_cap(widen(logits), softcap).reshape(-1, width)
     tops = blocks.max(-1, keepdims=True)

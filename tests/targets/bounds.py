@@ -16,7 +16,7 @@ FUSED = "linear_cross_entropy_loss"
 # By op, or by op and size. None is for every other.
 H100 = {
     None: Bound(1.03),
-    "mish": Bound(1.03, 132),
+    "mish": Bound(0.75),
     "bce_with_logits_loss": Bound(0.6, 4),
     "softmax": Bound(0.75),
     "logsumexp": Bound(0.8),
