@@ -59,7 +59,7 @@ def _backward(schedule: Schedule, call: Call, saved: Arrays, dy: Any) -> tuple[A
         unused = iter(_unused.get()[1:])
         dy = dy[0], *(x if is_float(x) and not next(unused, False) else None for x in dy[1:])
     found, _ = _step(call, lambda: (schedule.backward(call, dy, schedule.recall(call, saved)), ()))
-    for name in [n for n in call.declaration.after_dense if n in found and call.platform == "cpu"]:
+    for name in [each for each in call.declaration.after_dense if each in found]:
         # A matrix is not read transposed, but a loss often gets tokens that were only flattened.
         found[name] = stored(found[name], least_rank=2 if dy.ndim < found[name].ndim else 3)
     return ({name: found.get(name) for name in call.declaration.inputs},)

@@ -13,12 +13,14 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxrules._core.sharding import platform_of
+
 FEWEST_ENTRIES = 2**16  # a smaller array stays in cache
 
 
 def stored(x: Array, least_rank: int) -> Array:
     """`x`. Its rank and size count as they are when it is lowered, and so after any `vmap`."""
-    return _stored_p.bind(x, least_rank=least_rank)
+    return _stored_p.bind(x, least_rank=least_rank) if platform_of(x) == "cpu" else x
 
 
 def _behind_a_loop(x: Array, *, least_rank: int) -> Array:

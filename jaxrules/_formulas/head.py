@@ -11,6 +11,7 @@ from jax.lax import PrecisionLike
 from jaxrules._core.dtypes import cast, is_half, widen
 from jaxrules._core.notation import guard, on_paper
 from jaxrules._core.sharding import sum_across
+from jaxrules._core.stored import stored
 from jaxrules._formulas.elementary import row_sum
 from jaxrules._formulas.narrow_weight import back_through, through
 from jaxrules._formulas.products import outer_sum, plus
@@ -49,7 +50,7 @@ class Operand:
     def of(
         cls, dlogits: Array, labels: Array | None, dropped: Array, across: MeshAxes, dtype: Any
     ) -> "Operand":
-        rounded, classes = dlogits.astype(dtype), dlogits.shape[-1]
+        rounded, classes = stored(dlogits.astype(dtype), least_rank=3), dlogits.shape[-1]
         total = row_sum(widen(rounded))
         if labels is None:  # each device along the classes takes back its part of the whole sum
             return cls(rounded, sum_across(total, across) / lax.axis_size(across), None, dropped)

@@ -61,12 +61,6 @@ def add_up(shares: Array, reduction: str) -> Array:
     return shares[..., 0] if reduction == "none" else jnp.sum(shares)
 
 
-@on_paper("term")
-def if_used(option: float, term: Array) -> Array | float:
-    """`term`, which is 0 if `option` is. XLA would compute it even then."""
-    return term if option else 0.0
-
-
 def per_token(dy: Array) -> Array:
     return dy[..., None]
 
@@ -118,7 +112,7 @@ def cross_entropy_loss_backward(
     dloss = per_token(dy) * share
     lse = peak + log_total(rest)
     p = probabilities(z, peak, rest)
-    slope = softmax_minus(q.weights, q.mass, z, peak, rest) + if_used(z_loss, 2 * z_loss * lse * p)
+    slope = softmax_minus(q.weights, q.mass, z, peak, rest) + 2 * z_loss * lse * p
     dlogits = nan_where_invalid(
         unless(dropped, masked(dloss * slope * soft_cap_slope(logits, softcap), where, 0)), labels
     )
