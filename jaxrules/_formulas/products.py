@@ -139,14 +139,12 @@ def outer_sum(
 ) -> Array:
     """`xᵀ·dy` over all leading axes, in the weight's layout."""
     left, right = (dy, x) if transposed else (x, dy)
-    return contract("...m,...n->mn", _as_rows(left), _as_rows(right), precision, wide=wide)
-
-
-def _as_rows(x: Array) -> Array:
-    """To sum over several axes, XLA on the CPU would first make a transposed copy of an operand."""
-    if x.ndim <= 2 or not is_local(x) or platform_of(x) != "cpu":  # a split axis would be gathered
-        return x
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    # To sum over several axes, XLA on the CPU would first make a transposed copy of an operand.
+    # But flattening would gather an axis that is split over devices.
+    if x.ndim > 2 and is_local(x, dy) and platform_of(x, dy) == "cpu":
+        rows = math.prod(x.shape[:-1])
+        left, right = (each.reshape(rows, each.shape[-1]) for each in (left, right))
+    return contract("...m,...n->mn", left, right, precision, wide=wide)
 
 
 @on_paper("y + bias if given(bias) else y")

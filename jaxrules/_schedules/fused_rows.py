@@ -44,14 +44,20 @@ class FusedRows(Rows):
         return {name: seeded(x) for name, x in self.whole_backward(call, dy, saved).items()}
 
     def _is_fusible(self, call: Call) -> bool:
-        rows = call.types[call.declaration.inputs[0]]
-        if call.options["axis"] != LAST or call.compute_dtype != jnp.float32:
+        if not has_fusible_rows(call):
             return False
-        if not can_fuse(rows, width := rows.shape[-1]) or rows.sharding.spec[-1] is not None:
-            return False
+        width = call.types[call.declaration.inputs[0]].shape[-1]
         # XLA pads a row to a power of two, and then finds so much work too dear for one kernel.
         computes_anew = call.declaration.statistics and not self.parameters
         return not computes_anew or width.bit_count() == 1
+
+
+def has_fusible_rows(call: Call) -> bool:
+    """Whether the work on each row of the first input can be led into one kernel."""
+    rows = call.types[call.declaration.inputs[0]]
+    if call.options["axis"] != LAST or call.compute_dtype != jnp.float32:
+        return False
+    return can_fuse(rows, rows.shape[-1]) and rows.sharding.spec[-1] is None
 
 
 def _cpu_forward(call: Call, inputs: Arrays) -> tuple[Any, Arrays]:

@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxrules._core.call import Arrays, Call
 from jaxrules._core.platforms import Forms
-from jaxrules._schedules.gpu_fusion import can_fuse, seeded
+from jaxrules._schedules.fused_rows import has_fusible_rows
+from jaxrules._schedules.gpu_fusion import seeded
 from jaxrules._schedules.rows import Rows
 
 
@@ -16,11 +17,7 @@ class SummedRows(Rows):
     """The first two inputs are the terms. A GPU reads back their sum, in place of both again."""
 
     def forward_forms(self, call: Call, inputs: Arrays) -> Forms:
-        rows = call.types[call.declaration.inputs[0]]
-        is_fusible = can_fuse(rows, rows.shape[-1]) and rows.sharding.spec[-1] is None
-        if not is_fusible or call.compute_dtype != jnp.float32:
-            return {}
-        return {"cuda": partial(_from_the_stored_sum, call)}
+        return {"cuda": partial(_from_the_stored_sum, call)} if has_fusible_rows(call) else {}
 
 
 def _from_the_stored_sum(call: Call, inputs: Arrays) -> tuple[Any, Arrays]:
