@@ -15,12 +15,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import Precision, PrecisionLike
 
-from jaxrules._core.dtypes import at_least_float32, is_half
+from jaxrules._core.dtypes import at_least_float32, is_half, widen
 from jaxrules._core.notation import guard, on_paper
 from jaxrules._core.scoped import holding
-from jaxrules._formulas.elementary import nan_where
+from jaxrules._formulas.attention_dropout import dropped
+from jaxrules._formulas.elementary import nan_where, row_sum
 from jaxrules._formulas.products import contract
-from jaxrules._formulas.softmax import masked
+from jaxrules._formulas.softmax import masked, normalized
+
+_ALIGNMENT = 8  # entries in half precision that a GPU's product loads at once
 
 # Each product below leaves the scores in their own layout and transposes only the small arrays.
 
@@ -62,6 +65,21 @@ def mix(weights: Array, value: Array, precision: PrecisionLike) -> Array:
     matrices = _by_key_head(weights.astype(value.dtype), value.shape[-2])
     y = contract("...ts,...sd->...td", matrices, _heads_first(value), precision)
     return _heads_first(_by_head(y, *weights.shape[-3:-1]))
+
+
+@on_paper("(dropped(weights, keep) @ value) / row_sum(weights)")
+def weighted_mean(
+    weights: Array, keep: Array | None, value: Array, precision: PrecisionLike
+) -> Array:
+    """`P·V`, for weights that do not sum to 1 yet. Those that dropout leaves out still count."""
+    if _finish.get() is None or keep is not None or not is_half(value):
+        y, total = mix(dropped(weights, keep), value, precision), row_sum(widen(weights))
+        return normalized(y, per_query(total))
+    # On a GPU the sum would read the weights again. A column of ones has the product take it.
+    dim = value.shape[-1]
+    ones = jnp.ones_like(value, shape=(*value.shape[:-1], _ALIGNMENT - dim % _ALIGNMENT))
+    both = mix(weights, jnp.concatenate([value, ones], -1), precision)
+    return normalized(both[..., :dim], both[..., dim : dim + 1])
 
 
 @on_paper("ds @ key")
@@ -148,7 +166,7 @@ def finite_keys(query: Array, key: Array, value: Array, **_: Any) -> dict[str, A
 def scaled_scores(
     query: Array, key: Array, scale: float, key_factors: Array, precision: PrecisionLike
 ) -> Array:
-    return scores(query, key, precision) * (scale * key_factors)
+    return scores(query, key, precision) * scale * key_factors
 
 
 @on_paper("hidden")

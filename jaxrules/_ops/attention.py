@@ -10,7 +10,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jaxrules._core.dtypes import cast, promoted_float, widen
+from jaxrules._core.dtypes import cast, promoted_float
 from jaxrules._core.op import declare
 from jaxrules._core.registry import register
 from jaxrules._core.validation import as_flag, as_number, as_precision, with_rank
@@ -20,7 +20,6 @@ from jaxrules._formulas.attention import (
     finite,
     finite_keys,
     hide_unseen,
-    mix,
     mix_balanced,
     mix_transposed,
     per_query,
@@ -28,6 +27,7 @@ from jaxrules._formulas.attention import (
     scaled_scores,
     scores,
     visible,
+    weighted_mean,
     where_attending,
 )
 from jaxrules._formulas.attention_dropout import Dropout, dropout_mask, dropped, rescaled
@@ -81,7 +81,7 @@ def dot_product_attention_forward(
     z = hide_unseen(plus(soft_cap(s, softcap), bias), seen)
     share, _ = shares(z, sinks)
     e = rounded_like(jnp.exp(below(z, row_peak(z))), value)
-    y = normalized(mix(dropped(e, keep), value, precision), per_query(row_sum(widen(e))))
+    y = weighted_mean(e, keep, value, precision)
     y = rescaled(times(per_query(share), y), dropout)
     return with_logsumexp(y, z, sinks, return_residual)
 

@@ -59,7 +59,8 @@ def sum_over_blocks(
     arrays = differentiated_as(lambda arrays: arrays, lax.optimization_barrier)(arrays)
     totals = vary_like(totals, arrays)
 
-    def step(run: Run, totals: Arrays, start: Array) -> tuple[Arrays, None]:
+    def step(run: Run, state: tuple[Arrays, Any], next_start: Any) -> tuple[Any, None]:
+        totals, start = state
         block = [  # a start that never changes is a constant
             (start[i] if len(set(each)) > 1 else np.int32(each[0]), run.sizes[i])
             for i, each in enumerate(zip(*run.starts, strict=True))
@@ -67,13 +68,17 @@ def sum_over_blocks(
         spans = partial(layout.spans, block=block)
         parts = {n: x if x is None else sources[n].read(x, spans(n)) for n, x in arrays.items()}
         found = function(parts)
-        return {
+        totals = {
             n: sums[n].write(x, found[n], spans(n), adds=n not in layout.by_query)
             for n, x in totals.items()
-        }, None
+        }
+        return (totals, next_start), None
 
-    for run in plan:
-        totals = lax.scan(partial(step, run), totals, np.array(run.starts, np.int32))[0]
+    for run in reversed(plan):  # a causal mask's widest first, which spares a GPU some copies
+        # XLA adds in place only if the read and the write get their start from the loop's state.
+        starts = np.array(run.starts, np.int32)
+        state, following = (totals, tuple(starts[0])), tuple(np.roll(starts, -1, 0).T)
+        totals = lax.scan(partial(step, run), state, following)[0][0]
     return {name: sums[name].restore(x) for name, x in totals.items()}
 
 

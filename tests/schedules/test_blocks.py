@@ -135,6 +135,17 @@ def test_the_form_for_a_gpu_gives_the_same(dtype, one_cpu, monkeypatch):
     assert_close(jax.jit(partial(jax.jvp, attend))(args, args)[1], want)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [("float16", 5), exhaustive_unless(False, "bfloat16", 8)]
+)
+def test_on_a_gpu_the_product_with_the_values_sums_the_weights(dtype, dim, one_cpu, monkeypatch):
+    monkeypatch.setattr(call, "platform_of", lambda *_: "gpu")
+    args, options = heads(260, 260, dtype, dim), {"is_causal": True, "query_offset": -3}
+    attend = partial(dot_product_attention, **options)
+    assert count_primitive("reduce_sum", attend, *args) == 0
+    assert_close(jax.jit(attend)(*args), in_float64(partial(reference, **options), *args)[0])
+
+
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (2, 3)}])
 def test_shared_arguments_mean_what_they_do_in_jax_nn(options):
     q, k, v = (x[0] for x in heads(5, 7))

@@ -28,12 +28,12 @@ H100 = {
     "linear_distillation_loss": Bound(1, 3072),
     ("linear_distillation_loss", "16384×4096×128256"): Bound(1.015, 3600),  # dW adds up in float32
     "linear_log_probs": Bound(1.31, 2560),  # it computes the logits twice
-    "dot_product_attention": Bound(1.08, 1320),
+    "dot_product_attention": Bound(1, 1420),
     "max_pool": Bound(0.36, 28),
     "batch_norm": Bound(0.95),
     "embedding": Bound(0.62, 4),
     "cosine_similarity": Bound(0.83),
-    "step": Bound(0.96, 3072),
+    "step": Bound(0.93, 2850),
 }
 H100_KERNELS = {
     "softmax": Bound(0.75),
