@@ -29,7 +29,6 @@ gpu_device_info {
   shared_memory_per_block_optin: 232448
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  max_blocks_per_multiprocessor: 32
   thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }
