@@ -103,10 +103,14 @@ def softmax_statistics(z: Array, axis: Axes, across: MeshAxes) -> tuple[Array, A
     total, others = sum_across(sums, across)
     is_dominant = (total < 1.5) & (total - others > 0.5)
     rest = jnp.where(is_dominant, others, jnp.maximum(total - 1, 0))
+    return with_infinities(top, peak, total, rest)
+
+
+def with_infinities(top: Array, peak: Array, total: Array, rest: Array) -> tuple[Array, Array]:
+    """`peak` and `rest`, also for a row whose largest logit, `top`, is infinite."""
     is_empty = (top == -jnp.inf) & (total == 0)  # on a CPU, JAX 0.10's maximum drops a NaN
-    return jnp.where(is_empty, 0, peak), jnp.where(
-        is_empty, -1, jnp.where(top == jnp.inf, top, rest)
-    )
+    rest = jnp.where(top == jnp.inf, top, rest)
+    return jnp.where(is_empty, 0, peak), jnp.where(is_empty, -1, rest)
 
 
 @softmax_statistics.defjvp

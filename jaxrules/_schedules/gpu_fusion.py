@@ -5,6 +5,8 @@ then draws the neighbouring steps in, as long as they end in a single array. Not
 a value.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,22 +16,42 @@ from jax import Array, lax
 from jaxrules._core.dtypes import at_least_float32, is_float
 from jaxrules._kernels.cudnn import compute_capability
 
-# Outside these widths, and before Ampere, XLA makes no such kernel, and `seeded` costs a pass.
-NARROWEST, WIDEST = 128, 16_384
+# For wider rows, and before Ampere, XLA makes no such kernel, and `seeded` costs a pass.
+WIDEST = 16_384
+_NARROWEST_BLOCK, _WIDEST_BLOCK = 128, 1024
 
 
 def can_fuse(rows: Any, width: Any) -> bool:
     """Whether pieces of `rows` that are `width` wide can get such a kernel."""
-    if jax.export.is_symbolic_dim(width) or not NARROWEST <= width <= WIDEST:
+    if jax.export.is_symbolic_dim(width) or not 1 < width <= WIDEST:
         return False
     is_narrow_float = is_float(rows) and rows.dtype.itemsize <= 4
     return is_narrow_float and rows.ndim > 1 and (compute_capability() or 8) >= 8
 
 
-def seeded(x: Array) -> Array:
-    """`x`, times a 1 that is made from the reduction which XLA looks for."""
+def block_width(rows: Any) -> int:
+    """That of the rows, or if they are too wide of equal parts of them. 1 if there are none."""
+    width = rows.shape[-1]
+    if jax.export.is_symbolic_dim(width):
+        return 1
+    if width <= WIDEST:
+        return width
+    return math.gcd(width, _WIDEST_BLOCK) if width % _NARROWEST_BLOCK == 0 else 1
+
+
+def in_blocks(rows: Array) -> Array:
+    """`[..., blocks, block_width(rows)]`."""
+    width = block_width(rows)
+    return rows.reshape(*rows.shape[:-1], rows.shape[-1] // width, width)
+
+
+def seeded(x: Array, reduction: Callable[..., Array] = jnp.max) -> Array:
+    """`x`, times a 1 that is made from the reduction which XLA looks for.
+
+    After different reductions, XLA cannot tell that two copies of the same work are equal.
+    """
     wide = x.astype(at_least_float32(x))
-    top = jnp.max(lax.stop_gradient(wide), -1, keepdims=True)
+    top = reduction(lax.stop_gradient(wide), -1, keepdims=True)
     return (wide * jnp.maximum((top == top).astype(wide.dtype), 1)).astype(x.dtype)
 
 

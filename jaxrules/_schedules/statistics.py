@@ -1,15 +1,13 @@
 """For rules that need only `peak` and `rest` from a pass over the logits, as a kernel gives."""
 
-import math
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrules._core.call import Arrays, Call
-from jaxrules._core.dtypes import is_float, is_half, widen
+from jaxrules._core.dtypes import is_float, is_half
 from jaxrules._core.platforms import Form, by_platform
 from jaxrules._core.schedule import Run, Schedule
 from jaxrules._core.sharding import is_local
@@ -17,15 +15,12 @@ from jaxrules._formulas.elementary import LAST, Axes, soft_cap
 from jaxrules._formulas.softmax import (
     MeshAxes,
     merged_statistics,
-    softmax_statistics,
     statistics_from,
 )
 from jaxrules._kernels.table import Choice, choose
 from jaxrules._kernels.work import StatisticsWork
-from jaxrules._schedules.gpu_fusion import WIDEST, can_fuse, seeded, stored_together
+from jaxrules._schedules.fused_statistics import has_fusible_blocks, in_fused_blocks
 from jaxrules._schedules.peak_block import around_the_peak, has_peak_blocks
-
-_WIDEST_BLOCK = 1024
 
 
 class Statistics(Schedule):
@@ -73,27 +68,8 @@ def _by_platform(
     axis: Axes, plain: Form, logits: Array, softcap: float | None, across: MeshAxes
 ) -> tuple[Array, Array]:
     forms: dict[str, Form] = {}
-    if axis == LAST and is_local(logits) and can_fuse(logits, _block_width(logits)):
-        forms["cuda"] = partial(_in_blocks, softcap=softcap, across=across)
+    if axis == LAST and is_local(logits) and has_fusible_blocks(logits):
+        forms["cuda"] = partial(in_fused_blocks, softcap=softcap, across=across)
     if axis == LAST and is_local(logits) and has_peak_blocks(logits.shape):
         forms["cpu"] = partial(around_the_peak, softcap=softcap, across=across)
     return by_platform(plain, forms)(logits)
-
-
-def _block_width(logits: Array) -> int:
-    classes = logits.shape[-1]
-    is_usable = not jax.export.is_symbolic_dim(classes) and classes > 0
-    if is_usable and classes.bit_count() == 1 and classes <= WIDEST:
-        return classes
-    return math.gcd(classes, _WIDEST_BLOCK) if is_usable else 1
-
-
-def _in_blocks(logits: Array, softcap: float | None, across: MeshAxes) -> tuple[Array, Array]:
-    """On a GPU, a short block's maximum and sums are one kernel, which reads the logits once."""
-    (*tokens, classes), width = logits.shape, _block_width(logits)
-    z = soft_cap(widen(logits), softcap).reshape(*tokens, classes // width, width)
-    peaks, rests = stored_together(softmax_statistics(seeded(z), LAST, ()))
-    if width == classes and not across:
-        return peaks[..., 0], rests[..., 0]
-    tops = jnp.where(rests == -1, -jnp.inf, peaks)
-    return merged_statistics(tops[..., 0], rests[..., 0], across)

@@ -12,6 +12,7 @@ from jax import ShapeDtypeStruct, grad, jit, lax, value_and_grad
 
 import jaxrules as jr
 from jaxrules._formulas.softmax import row_statistics, softmax_statistics
+from jaxrules._schedules.fused_statistics import in_fused_blocks
 from jaxrules._schedules.peak_block import around_the_peak
 from jaxrules._specs import specs
 from tests.helpers import (
@@ -36,7 +37,7 @@ FORMS = [
 ]
 # Examples along another axis than the last, and with probabilities in place of a label.
 WITHOUT_A_FORM = {("cuda", "logsumexp", 2), ("tpu", "cross_entropy_loss", 2)}
-WIDTH, BLOCK = 4096, 1024
+WIDTH, BLOCK, TOO_WIDE = 4096, 1024, 17 * 1024
 
 
 @pytest.fixture(scope="class", params=["cuda", "tpu"])
@@ -63,9 +64,9 @@ def on(*platforms):
     return pytest.mark.parametrize("platform", chosen, indirect=True)
 
 
-def spread_out(*values, fill=-INF):
+def spread_out(*values, fill=-INF, width=WIDTH):
     """A row with each of `values` in a block of its own."""
-    row = np.full((1, WIDTH), fill, np.float32)
+    row = np.full((1, width), fill, np.float32)
     row[0, : BLOCK * len(values) : BLOCK] = values
     return row
 
@@ -79,6 +80,7 @@ def fused_row(z, labels, **options):
 both_losses = pytest.mark.parametrize(
     "loss", [jr.cross_entropy_loss, exhaustive_unless(False, fused_row)]
 )
+both_forms = pytest.mark.parametrize("form", [around_the_peak, in_fused_blocks])
 FIRST = np.zeros(1, int)
 
 
@@ -136,6 +138,22 @@ class TestValues:
         same(dz, np.concatenate([spread_out(TAIL, -TAIL, fill=0), spread_out(fill=0)]))
 
     @on("cuda")
+    @pytest.mark.parametrize("dtype", ["float32", exhaustive_unless(False, "bfloat16")])
+    def test_a_softmax_too_wide_for_one_kernel(self, platform, dtype):
+        z = normal(2, 3, TOO_WIDE).astype(dtype)
+        platform.clear()
+        assert_close(jit_value_and_vjp(jr.softmax, z), in_float64(jax.nn.softmax, z))
+        assert platform
+
+    @on("cuda")
+    def test_a_wide_softmax_with_a_dominant_class_and_a_mask(self, platform):
+        z = np.concatenate([spread_out(20, 0, width=TOO_WIDE), spread_out(width=TOO_WIDE)])
+        dy = np.where(z == -INF, NAN, 5 + (z == 20)).astype(np.float32)
+        (dz,) = jit(lambda z, dy: jax.vjp(jr.softmax, z)[1](dy))(z, dy)
+        same(dz[:1], spread_out(TAIL, -TAIL, fill=0, width=TOO_WIDE))
+        same(dz[1], np.zeros(TOO_WIDE))
+
+    @on("cuda")
     def test_a_constant_row_and_a_huge_one(self, platform):
         x = np.stack([np.full(768, 1000.1), 1e25 * (-1.0) ** np.arange(768)]).astype(np.float32)
         y, (dx,) = jit_value_and_vjp(jr.layer_norm, x)
@@ -180,28 +198,35 @@ class TestValues:
 
 
 @pytest.mark.usefixtures("on_cpu")
-class TestAroundThePeak:
-    def test_it_gives_the_plain_statistics(self):
-        rows = [normal(4, WIDTH) * [[1], [30], [1e-3], [1e6]], np.zeros((1, WIDTH))]
-        rows += [spread_out(*each) for each in [(), (INF, INF), (INF, NAN), (NAN,), (3, 3, 2.9)]]
-        z = np.concatenate(rows, dtype=np.float32).reshape(2, 5, WIDTH)
+class TestStatistics:
+    @pytest.mark.parametrize(
+        ("form", "width"),
+        [(around_the_peak, WIDTH), (in_fused_blocks, 3000), (in_fused_blocks, TOO_WIDE)],
+    )
+    def test_they_are_the_plain_ones(self, form, width):
+        rows = [normal(4, width) * [[1], [30], [1e-3], [1e6]], np.zeros((1, width))]
+        hard = [(), (INF, INF), (INF, NAN), (NAN,), (3, 3, 2.9), (3, 2.76), (3, 2.74)]
+        rows += [spread_out(*each, width=width) for each in hard]
+        z = np.concatenate(rows, dtype=np.float32).reshape(2, 6, width)
         want = jit(lambda z: softmax_statistics(z, (-1,), ()))(z)
-        blocked = partial(around_the_peak, softcap=None, across=())
+        blocked = partial(form, softcap=None, across=())
         for f in (blocked, jax.vmap(blocked)):
             peak, rest = jit(f)(z)
             same(rest, want[1])
             same(np.where(np.isnan(rest), 0, peak), np.where(np.isnan(rest), 0, want[0]))
 
-    def test_a_tie_between_blocks_survives_a_product_that_could_fuse(self):
+    @both_forms
+    def test_a_tie_between_blocks_survives_a_product_that_could_fuse(self, form):
         z = np.concatenate([spread_out(each, each, fill=0) for each in np.linspace(1.3, 1.5, 64)])
-        _, rest = jit(lambda z: around_the_peak(z * 7e7, None, ()))(z)
+        _, rest = jit(lambda z: form(z * 7e7, None, ()))(z)
         same(rest, np.ones((64, 1)))
 
-    def test_a_vocabulary_that_is_split(self):
+    @both_forms
+    def test_a_vocabulary_that_is_split(self, form):
         z = np.concatenate(
             [spread_out(20, -INF, 0), spread_out(1, 1), spread_out(), normal(1, WIDTH)]
         )
-        blocked = partial(around_the_peak, softcap=5.0, across=("model",))
+        blocked = partial(form, softcap=5.0, across=("model",))
         want = jit(lambda z: row_statistics(z, (-1,), 5.0))(z)
         with jax.set_mesh(device_mesh((2,), ("model",))):
             split = jax.device_put(z, jax.P(None, "model"))

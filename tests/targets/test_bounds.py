@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -66,9 +67,17 @@ def test_a_kernel(target, workload):
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize("op", ["softmax", "layer_norm"])
-def test_rows_stay_fused_at_another_width_and_dtype(op):
-    workload = next(each for each in chosen("h100", width=576, dtype="float32") if each.op == op)
+@pytest.mark.parametrize(
+    ("op", "width", "dtype"),
+    [
+        *itertools.product(
+            ["softmax", "log_softmax", "logsumexp", "layer_norm"], [576], ["float32", "bfloat16"]
+        ),
+        *itertools.product(["softmax", "log_softmax"], [10, 2560, 10_240, 32_000], ["bfloat16"]),
+    ],
+)
+def test_rows_stay_fused_at_other_widths(op, width, dtype):
+    workload = next(each for each in chosen("h100", width=width, dtype=dtype) if each.op == op)
     assert_within(bounds.H100[None], workload.ours, workload, "h100")
 
 
