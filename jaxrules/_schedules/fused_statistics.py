@@ -26,13 +26,13 @@ def has_fusible_blocks(logits: Array) -> bool:
 def in_fused_blocks(logits: Array, softcap: float | None, across: MeshAxes) -> tuple[Array, Array]:
     """A row that is too wide for one kernel has the statistics of its blocks merged."""
     z, is_whole = soft_cap(widen(logits), softcap), logits.shape[-1] <= WIDEST
-    peaks, rests = stored_together(with_one_sum(seeded(z if is_whole else in_blocks(z))))
+    peaks, rests = with_one_sum(seeded(z if is_whole else in_blocks(z)))
+    peaks, rests = stored_together((nan_where(jnp.isnan(rests), peaks), rests))
     if not is_whole:
         peaks, rests = peaks[..., 0], rests[..., 0]
     elif not across:
         return peaks, rests
-    tops = nan_where(jnp.isnan(rests), jnp.where(rests == -1, -jnp.inf, peaks))
-    return merged_statistics(tops, rests, across)
+    return merged_statistics(jnp.where(rests == -1, -jnp.inf, peaks), rests, across)
 
 
 def with_one_sum(z: Array) -> tuple[Array, Array]:

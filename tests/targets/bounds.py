@@ -19,8 +19,8 @@ H100 = {
     "mish": Bound(0.75),
     "bce_with_logits_loss": Bound(0.6, 4),
     "softmax": Bound(0.75),
-    "logsumexp": Bound(0.8),
-    "entropy": Bound(1.06),  # the same passes, and six small kernels
+    "logsumexp": Bound(0.78),
+    "entropy": Bound(1.04),  # the same passes, and some small kernels
     "cross_entropy_loss": Bound(0.4, 8),
     (FUSED, "16384×4096×128256"): Bound(0.985, 2560),  # a chunk's logits are float32
     (FUSED, "32768×1024×128256"): Bound(0.885, 2048),
