@@ -8,6 +8,7 @@ from jaxrules._core.dtypes import is_float
 from jaxrules._core.notation import on_paper
 from jaxrules._core.op import declare
 from jaxrules._core.registry import register
+from jaxrules._core.transposable import transposable
 from jaxrules._core.validation import as_array, broadcasting, doubt, known_value
 from jaxrules._schedules.one_rounding import OneRounding
 
@@ -260,7 +261,6 @@ def div_textbook(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
 DIV = declare(
     div_forward,
     div_backward,
-    OneRounding(),
     textbook=div_textbook,
     reference=lambda a, b: jnp.divide(a, b),
 )
@@ -294,6 +294,7 @@ def power(x: Array, p: Array) -> Array:
 
 
 @on_paper("dy * p * x**(p - 1)")
+@transposable
 def power_slope(dy: Array, x: Array, p: Array) -> Array:
     """`dy·p·x^(p−1)`, and 0 where `p` is, even if the other factors are not finite."""
     silenced = (p == 0) & ~jnp.isfinite(dy / x / x)  # the next derivative must be finite too

@@ -22,6 +22,7 @@ from jaxrules._core.dtypes import at_least_float32
 from jaxrules._core.mistakes import OUTPUT
 from jaxrules._core.sharding import axis_names, is_local, mesh_of, per_shard, spec_of, vary_like
 from jaxrules._core.stand_for import differentiated_as, hidden_from_policies
+from jaxrules._core.transposable import transposable
 from jaxrules._formulas.attention import finishing_with
 from jaxrules._schedules import block_plan, gpu_fusion
 from jaxrules._schedules.block_loops import Layout, Pass, sum_over_blocks
@@ -85,8 +86,11 @@ class QueryBlocks(schedule.Schedule):
         def gradients(prepared: Arrays) -> Arrays:
             return call.backward(_as_output(prepared), prepared)
 
-        arrays = saved | _by_name(dy)
-        return call.project(self._in_blocks(call, gradients, arrays, call.gradient_types))
+        def in_blocks(dy: Any, saved: Arrays) -> Arrays:
+            return self._in_blocks(call, gradients, saved | _by_name(dy), call.gradient_types)
+
+        run = transposable(in_blocks) if self._has_forms(call) else in_blocks
+        return call.project(run(dy, saved))
 
     def shares_operands(self, call: Call) -> bool:
         *_, queries, heads, _ = call.types[self.query].shape
@@ -95,6 +99,11 @@ class QueryBlocks(schedule.Schedule):
         if jax.export.is_symbolic_dim(spare) or spare < 0:
             return False
         return not any(self._plan(call, platform) for platform in _possible_platforms(call))
+
+    def _has_forms(self, call: Call) -> bool:
+        """Whether platforms may differ. JAX could not transpose what they run."""
+        lengths = (call.types[name].shape[-3] for name in (self.query, self.per_key[0]))
+        return block_plan.is_long(*lengths) and not schedule.transposing.get()
 
     def _plan(self, call: Call, platform: str) -> Plan:
         *batch, queries, heads, _ = call.types[self.query].shape
@@ -105,7 +114,7 @@ class QueryBlocks(schedule.Schedule):
 
     def _in_blocks(self, call: Call, function: Pass, arrays: Arrays, results: Arrays) -> Arrays:
         """What `function` gives for each block, put together in the types of `results`."""
-        (*_, queries, heads, _), key = arrays[self.query].shape, arrays[self.per_key[0]]
+        heads, key = arrays[self.query].shape[-2], arrays[self.per_key[0]]
         layout = Layout((self.query, *_OUTPUTS), self.per_key, heads // key.shape[-2])
 
         def form(platform: str, arrays: Arrays, is_tuned: bool = True) -> Arrays:
@@ -119,7 +128,7 @@ class QueryBlocks(schedule.Schedule):
             return {n: sum_to_shape(found[n], x.shape).astype(x.dtype) for n, x in results.items()}
 
         plain = partial(form, call.platform, is_tuned=False)
-        if not block_plan.is_long(queries, key.shape[-3]):
+        if not self._has_forms(call):
             return plain(arrays)
         if call.options["has_mesh"]:
             return differentiated_as(plain, partial(form, call.platform))(arrays)

@@ -15,6 +15,7 @@ from jaxrules._core.dtypes import at_least_float32
 from jaxrules._core.schedule import Run, Schedule
 from jaxrules._core.sharding import platform_of_mesh, sum_across, unseen_shards, vary_like
 from jaxrules._core.stand_for import batched_together, differentiated_as, hidden_from_policies
+from jaxrules._core.transposable import transposable
 from jaxrules._formulas.elementary import LAST
 from jaxrules._kernels.table import choose
 from jaxrules._kernels.work import StatisticsWork
@@ -96,9 +97,14 @@ class Chunks(Schedule):
 
     def backward(self, call: Call, dy: Any, saved: Arrays) -> Arrays:
         if not self.shares_operands(call):
-            return call.project(self.sweep(call, saved, dy, with_outputs=False)[1])
+            return self.sweep_again(call, dy, saved)
         again = hidden_from_policies(partial(forward_with_kernel, call))(saved)
         return call.project(call.backward(dy, call.select(saved, *again)))
+
+    def sweep_again(self, call: Call, dy: Any, saved: Arrays) -> Arrays:
+        """A backward pass that computes each chunk's logits anew."""
+        sweep = transposable(partial(self.sweep, call, with_outputs=False))
+        return call.project(sweep(saved, dy)[1])
 
     def shares_operands(self, call: Call) -> bool:
         if self.weight not in call.wanted or not self.has_few_tokens(call):

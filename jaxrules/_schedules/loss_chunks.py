@@ -69,7 +69,7 @@ class LossChunks(Chunks):
     def backward(self, call: Call, dy: Any, saved: Arrays) -> Arrays:
         dy, deferred = jax.tree.leaves(dy)[0], self.deferred(call)
         if not self._is_ahead(call):
-            return call.project(self.sweep(call, saved, dy, with_outputs=False)[1])
+            return self.sweep_again(call, dy, saved)
         dy = dy if self.is_summed(call.options) else dy[..., None]
         scaled = {n: dy * widen(x) for n, x in saved["gradients"].items() if n not in deferred}
         return call.project(scaled | (self._products(call, dy, saved) if deferred else {}))

@@ -7,7 +7,10 @@ from jaxrules._core.schedule import Schedule
 
 
 class OneRounding(Schedule):
-    """Casts nothing if the dtypes agree: on a GPU, a cast keeps it out of a product's kernel."""
+    """Casts nothing if the dtypes agree: on a GPU, a cast keeps it out of a product's kernel.
+
+    It is not for a division, which XLA may turn into a product with a rounded reciprocal.
+    """
 
     def forward(self, call: Call, inputs: Arrays) -> tuple[Any, Arrays]:
         types = call.types.values()

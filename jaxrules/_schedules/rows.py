@@ -14,6 +14,7 @@ from jaxrules._core.dtypes import cast, is_half
 from jaxrules._core.platforms import Forms, by_platform
 from jaxrules._core.schedule import Run, Schedule
 from jaxrules._core.sharding import is_local, mesh_of, with_auto_axes
+from jaxrules._core.transposable import transposable
 from jaxrules._formulas.elementary import LAST
 from jaxrules._formulas.scaled_means import means_as_products
 from jaxrules._kernels.table import choose
@@ -51,7 +52,8 @@ class Rows(Schedule):
         whole = partial(self.whole_backward, call)
         if (chosen := call.options["implementation"]) is not None:
             return chosen.in_place_of(whole, partial(self._backward_in_kernel, call))(dy, saved)
-        return by_platform(whole, self.backward_forms(call, dy, saved))(dy, saved)
+        forms = self.backward_forms(call, dy, saved)
+        return (transposable(by_platform(whole, forms)) if forms else whole)(dy, saved)
 
     def whole_backward(self, call: Call, dy: Any, saved: Arrays) -> Arrays:
         return super().backward(call, dy, saved)

@@ -17,7 +17,9 @@ class SummedRows(Rows):
     """The first two inputs are the terms. A GPU reads back their sum, in place of both again."""
 
     def forward_forms(self, call: Call, inputs: Arrays) -> Forms:
-        return {"cuda": partial(_from_the_stored_sum, call)} if has_fusible_rows(call) else {}
+        may_overflow = call.output_dtype[1] == jnp.float16  # the sum, where its terms do not
+        is_fused = has_fusible_rows(call) and not may_overflow
+        return {"cuda": partial(_from_the_stored_sum, call)} if is_fused else {}
 
 
 def _from_the_stored_sum(call: Call, inputs: Arrays) -> tuple[Any, Arrays]:

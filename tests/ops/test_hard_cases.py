@@ -303,6 +303,12 @@ class TestOverflowingIntermediate:
     def test_div(self, size):
         same(jax.jit(grad(jr.div, 1))(size, size), -1 / size)
 
+    @pytest.mark.optimized
+    @pytest.mark.parametrize("size", [1e-5, 6e4])
+    def test_div_by_a_constant_whose_reciprocal_float16_lacks(self, size):
+        x = np.full(2, size, np.float16)
+        same(jax.jit(lambda a: jr.div(a, x))(x), np.ones(2))
+
     @pytest.mark.parametrize(
         "norm", [jr.rms_norm, jr.layer_norm, lambda x: jr.add_rms_norm(x, 0 * x)[0]]
     )

@@ -70,6 +70,20 @@ def test_vmap_inside_and_outside_grad(name, x64):
     assert_same(transform, case, stacked(case))
 
 
+@pytest.mark.exhaustive
+@every_op
+def test_a_pullback_can_be_transposed(name, x64):
+    case = Case(name, len(specs[name].examples) // 2, dtype="float64")
+
+    def transposed(floats, direction):
+        y, pull = jax.vjp(case.op, floats)
+        return jax.linear_transpose(pull, y)((direction,))[0]
+
+    args = case.floats, random_like(case.floats, seed=3)
+    want = jax.jit(lambda x, dx: jax.jvp(case.op, (x,), (dx,))[1])(*args)
+    assert_close(jax.jit(transposed)(*args), want, 1e-10)
+
+
 @every_schedule
 def test_scan_of_checkpoint(name, x64):
     case = Case(name, dtype="float64")

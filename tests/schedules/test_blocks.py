@@ -146,6 +146,18 @@ def test_on_a_gpu_the_product_with_the_values_sums_the_weights(dtype, dim, one_c
     assert_close(jax.jit(attend)(*args), in_float64(partial(reference, **options), *args)[0])
 
 
+@pytest.mark.parametrize("dim", [256, exhaustive_unless(False, 8)])
+def test_a_long_call_in_forward_mode_with_shared_keys_and_transposed(dim):
+    def derivatives(f, q, k, v):
+        f = partial(f, is_causal=True)
+        y, pull = jax.vjp(f, q, k, v)
+        shared = jax.grad(lambda k: jnp.sin(jax.vmap(f, (0, None, None))(q, k, v[0])).sum())(k[0])
+        return jax.jvp(f, (q, k, v), (q, v, k))[1], jax.linear_transpose(pull, y)((q, v, k)), shared
+
+    run, args = jax.jit(derivatives, static_argnums=0), heads(70, 70, dim=dim)
+    assert_close(run(dot_product_attention, *args), run(jax.nn.dot_product_attention, *args))
+
+
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (2, 3)}])
 def test_shared_arguments_mean_what_they_do_in_jax_nn(options):
     q, k, v = (x[0] for x in heads(5, 7))

@@ -153,6 +153,22 @@ class TestValues:
         same(dz[:1], spread_out(TAIL, -TAIL, fill=0, width=TOO_WIDE))
         same(dz[1], np.zeros(TOO_WIDE))
 
+    @on("cuda", "cpu")
+    @pytest.mark.parametrize("shape", [(4, 10), exhaustive_unless(False, (32, TOO_WIDE))])
+    @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+    def test_a_pullback_can_be_transposed(self, platform, name, shape):
+        def transposed(z, dz):
+            y, pull = jax.vjp(getattr(jr, name), z)
+            return jax.linear_transpose(pull, y)((dz,))[0]
+
+        z, dz = normal(*shape), normal(*shape, seed=1)
+        assert_close(jit(transposed)(z, dz), jax.jvp(getattr(jax.nn, name), (z,), (dz,))[1])
+
+    @on("cuda")
+    def test_a_sum_beyond_float16s_range_is_still_normalized(self, platform):
+        x = jnp.full((2, 8), 40_000, jnp.float16)
+        same(jit(jr.add_rms_norm)(x, x)[0], np.ones((2, 8)))
+
     @on("cuda")
     def test_a_constant_row_and_a_huge_one(self, platform):
         x = np.stack([np.full(768, 1000.1), 1e25 * (-1.0) ** np.arange(768)]).astype(np.float32)
