@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxrules._core.call import Call
+from jaxrules._core.stand_for import jvp_through
 
 # From the saved arrays and some tangents or cotangents, to those on the op's other side.
 Linear = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
@@ -60,15 +61,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, slope: Slope) -> list[
     return [None] * slope.saved + [g if ad.is_undefined_primal(t) else None for t, g in pairs]
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, slope: Slope) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def push(moved: dict[int, Array]) -> list[Array]:
-        return _push(*(moved.get(i, x) for i, x in enumerate(operands)), slope=slope)
-
-    return jax.jvp(push, ({i: operands[i] for i in moving},), (moving,))
-
-
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, slope: Slope) -> Any:
     if all(dim is None for dim in dims):
         return slope(*slope.split(operands)), [None] * len(slope.types)
@@ -103,5 +95,5 @@ _slope_p.def_impl(_push)
 _slope_p.def_abstract_eval(lambda *_, slope: slope.types)
 mlir.register_lowering(_slope_p, mlir.lower_fun(_push, multiple_results=True))
 ad.primitive_transposes[_slope_p] = _transpose
-ad.primitive_jvps[_slope_p] = _jvp
+ad.primitive_jvps[_slope_p] = partial(jvp_through, _push)
 batching.fancy_primitive_batchers[_slope_p] = _batch

@@ -1,11 +1,13 @@
 """Runs one function in the place of another, and keeps the other's derivatives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from jaxrules._core.dtypes import is_float
 from jaxrules._core.mistakes import is_key
@@ -18,6 +20,23 @@ def for_jvp_rule(y: Any, dy: Any) -> tuple[Any, Any]:
         return dy if is_float(y) else SymbolicZero(jax.typeof(y).to_tangent_aval())
 
     return y, jax.tree.map(tangent, y, dy)
+
+
+def of_some(function: Callable[..., Any], operands: Sequence[Any]) -> Callable[..., Any]:
+    """`function(*operands)`, as a function of a dict that replaces some of them by position."""
+    return lambda some: function(*(some.get(i, x) for i, x in enumerate(operands)))
+
+
+def jvp_through(
+    implementation: Callable[..., Any],
+    operands: Sequence[Any],
+    tangents: Sequence[Any],
+    **params: Any,
+) -> Any:
+    """A primitive's rule for forward mode: that of the code which it stands for."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    run = of_some(partial(implementation, **params), operands)
+    return jax.jvp(run, ({i: operands[i] for i in moving},), (moving,))
 
 
 def batched_together(y: Any, inputs: Any) -> Any:

@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxrules._core.sharding import zeros_of
+from jaxrules._core.stand_for import jvp_through, of_some
 
 
 def transposable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,18 +29,9 @@ def _inline(*operands: Array, traced: ClosedJaxpr) -> list[Array]:
     return jaxpr_as_fun(traced)(*operands)
 
 
-def _of_some(traced: ClosedJaxpr, operands: Sequence[Any]) -> Callable[[dict[int, Any]], Any]:
-    return lambda some: _inline(*(some.get(i, x) for i, x in enumerate(operands)), traced=traced)
-
-
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, traced: ClosedJaxpr) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    return jax.jvp(_of_some(traced, operands), ({i: operands[i] for i in moving},), (moving,))
-
-
 def _transpose(cotangents: Sequence[Any], *operands: Any, traced: ClosedJaxpr) -> list[Any]:
     zeros = {i: zeros_of(x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    _, pull = jax.vjp(_of_some(traced, operands), zeros)
+    _, pull = jax.vjp(of_some(jaxpr_as_fun(traced), operands), zeros)
     (found,) = pull(list(map(ad.instantiate_zeros, cotangents)))
     return [found.get(i) for i in range(len(operands))]
 
@@ -57,6 +49,6 @@ _transposable_p.multiple_results = True
 _transposable_p.def_impl(_inline)
 _transposable_p.def_abstract_eval(lambda *_, traced: traced.out_avals)
 mlir.register_lowering(_transposable_p, mlir.lower_fun(_inline, multiple_results=True))
-ad.primitive_jvps[_transposable_p] = _jvp
+ad.primitive_jvps[_transposable_p] = functools.partial(jvp_through, _inline)
 ad.primitive_transposes[_transposable_p] = _transpose
 batching.fancy_primitive_batchers[_transposable_p] = _batch

@@ -166,6 +166,7 @@ def finite_keys(query: Array, key: Array, value: Array, **_: Any) -> dict[str, A
 def scaled_scores(
     query: Array, key: Array, scale: float, key_factors: Array, precision: PrecisionLike
 ) -> Array:
+    # In this order: on a GPU, `scale * key_factors` would be a kernel of its own in each block.
     return scores(query, key, precision) * scale * key_factors
 
 

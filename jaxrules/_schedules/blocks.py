@@ -89,7 +89,7 @@ class QueryBlocks(schedule.Schedule):
         def in_blocks(dy: Any, saved: Arrays) -> Arrays:
             return self._in_blocks(call, gradients, saved | _by_name(dy), call.gradient_types)
 
-        run = transposable(in_blocks) if self._has_forms(call) else in_blocks
+        run = transposable(in_blocks) if self._is_long(call) else in_blocks
         return call.project(run(dy, saved))
 
     def shares_operands(self, call: Call) -> bool:
@@ -100,10 +100,8 @@ class QueryBlocks(schedule.Schedule):
             return False
         return not any(self._plan(call, platform) for platform in _possible_platforms(call))
 
-    def _has_forms(self, call: Call) -> bool:
-        """Whether platforms may differ. JAX could not transpose what they run."""
-        lengths = (call.types[name].shape[-3] for name in (self.query, self.per_key[0]))
-        return block_plan.is_long(*lengths) and not schedule.transposing.get()
+    def _is_long(self, call: Call) -> bool:
+        return block_plan.is_long(*(call.types[n].shape[-3] for n in (self.query, self.per_key[0])))
 
     def _plan(self, call: Call, platform: str) -> Plan:
         *batch, queries, heads, _ = call.types[self.query].shape
@@ -128,7 +126,7 @@ class QueryBlocks(schedule.Schedule):
             return {n: sum_to_shape(found[n], x.shape).astype(x.dtype) for n, x in results.items()}
 
         plain = partial(form, call.platform, is_tuned=False)
-        if not self._has_forms(call):
+        if not self._is_long(call):
             return plain(arrays)
         if call.options["has_mesh"]:
             return differentiated_as(plain, partial(form, call.platform))(arrays)

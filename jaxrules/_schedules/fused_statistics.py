@@ -27,6 +27,7 @@ def in_fused_blocks(logits: Array, softcap: float | None, across: MeshAxes) -> t
     """A row that is too wide for one kernel has the statistics of its blocks merged."""
     z, is_whole = soft_cap(widen(logits), softcap), logits.shape[-1] <= WIDEST
     peaks, rests = with_one_sum(seeded(z if is_whole else in_blocks(z)))
+    # A block's NaN must show in its peak, also where a maximum drops it, as on JAX 0.10's CPU.
     peaks, rests = stored_together((nan_where(jnp.isnan(rests), peaks), rests))
     if not is_whole:
         peaks, rests = peaks[..., 0], rests[..., 0]

@@ -12,11 +12,7 @@ from jaxrules._core.platforms import Form, by_platform
 from jaxrules._core.schedule import Run, Schedule
 from jaxrules._core.sharding import is_local
 from jaxrules._formulas.elementary import LAST, Axes, soft_cap
-from jaxrules._formulas.softmax import (
-    MeshAxes,
-    merged_statistics,
-    statistics_from,
-)
+from jaxrules._formulas.softmax import MeshAxes, merged_statistics, statistics_from
 from jaxrules._kernels.table import Choice, choose
 from jaxrules._kernels.work import StatisticsWork
 from jaxrules._schedules.fused_statistics import has_fusible_blocks, in_fused_blocks
