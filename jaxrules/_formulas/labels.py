@@ -63,6 +63,12 @@ def at_label(rows: Array, labels: Array) -> Array:
     return _gathered(with_rank(rows, labels.ndim), labels)
 
 
+def put_at_label(rows: Array, labels: Array, values: Array) -> Array:
+    """A matrix, with each row's entry at its label replaced. A label outside changes nothing."""
+    places = rows.at[jnp.arange(len(rows)), labels[:, 0]]
+    return places.set(values[:, 0], mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
 def computed_at_label(rows: Array, labels: Array) -> Array:
     """`at_label` for rows that are not stored, and that another reduction reads anyway."""
     # A TPU would store them to gather from them, whereas the sum joins that reduction's pass.

@@ -35,6 +35,7 @@ from jaxrules._ops.cross_entropy import (
 )
 from jaxrules._ops.head import all_classes, head_options, logits_reference, on_every_device
 from jaxrules._ops.products import linear_operands
+from jaxrules._schedules import label_shift
 from jaxrules._schedules.loss_chunks import LossChunks, power_of_two_near
 
 OP = "linear_cross_entropy_loss"
@@ -205,6 +206,7 @@ LINEAR_CROSS_ENTROPY_LOSS = declare(
         {"x": 0, "labels": IGNORED, "share": 0},
         {"x": "weight"},
         _counts,
+        label_shift.forms,
         bias="bias",
         share="share",
         steepness=_steepness,

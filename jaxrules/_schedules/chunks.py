@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxrules._core.call import Arrays, Call, sum_to_shape
 from jaxrules._core.dtypes import at_least_float32
+from jaxrules._core.platforms import Forms, by_platform
 from jaxrules._core.schedule import Run, Schedule
 from jaxrules._core.sharding import platform_of_mesh, sum_across, unseen_shards, vary_like
 from jaxrules._core.stand_for import batched_together, differentiated_as, hidden_from_policies
@@ -47,11 +48,13 @@ class Chunks(Schedule):
         heads: The features and the weight of each product. Only the first has gradients.
         counts: For each token, whether it can add to the first output or its gradients. The others
             are skipped, except for further outputs that are used.
+        forms: For a chunk, any platform's own way from it and `dy` to the outputs and gradients.
     """
 
     per_token: Mapping[str, float]
     heads: Mapping[str, str]
     counts: Callable[[Call, Arrays], Array]
+    forms: Callable[[Call, Arrays], Forms] = lambda call, chunk: {}
 
     options: Any = ("chunk_size", "implementation")
     spares_unused_outputs = True
@@ -230,14 +233,20 @@ class _Sweep:
         """The sums, and the chunk's outputs, its tokens' gradients and what is kept of it."""
         deferred = self.schedule.deferred(self.call)
         call, values = self.call.with_options(deferred=bool(deferred)), inputs | chunk[0]
-        y, statistics = forward_with_kernel(call, values)
-        outputs = jax.tree.leaves(y) if self.with_outputs else []
         if chunk[1] is None:
-            return sums, (outputs, {}, {})
-        gradients = call.backward(chunk[1], call.select(values, y, statistics))
+            return sums, (jax.tree.leaves(forward_with_kernel(call, values)[0]), {}, {})
+        both_passes = by_platform(partial(_both_passes, call), self.schedule.forms(call, values))
+        y, gradients = both_passes(values, chunk[1])
+        outputs = jax.tree.leaves(y) if self.with_outputs else []
         sums = {n: total + sum_to_shape(gradients[n], total.shape) for n, total in sums.items()}
         own = {n: stored(call, n, gradients[n]) for n in self._computed if n not in sums}
         return sums, (outputs, own, {name: gradients[name] for name in deferred[:1]})
+
+
+def _both_passes(call: Call, inputs: Arrays, dy: Any) -> tuple[Any, Arrays]:
+    y, statistics = forward_with_kernel(call, inputs)
+    gradients = call.backward(dy, call.select(inputs, y, statistics))
+    return y, {name: gradients[name] for name in call.wanted}
 
 
 def on_first_device(call: Call, x: Array) -> Array:

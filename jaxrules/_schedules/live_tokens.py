@@ -33,7 +33,7 @@ class LiveFirst:
         padding = [(0, 0)] * len(groups) + [(0, chunks.count * size - chunks.per_group)]
         is_live = jnp.pad(chunks.grouped(is_live), padding)
         order = jnp.argsort(~is_live, stable=True).reshape(*groups, chunks.count, size)
-        most = _most_of_any_example(is_live.sum(-1, jnp.int32).max())
+        most = most_of_any_example(is_live.sum(-1, jnp.int32).max())
         return cls(chunks, jnp.moveaxis(order, -2, 0), (most + size - 1) // size)
 
     def over_live(self, step: Step, sums: Any, arrays: Any, fills: Any) -> tuple[Any, Any]:
@@ -102,11 +102,11 @@ def _put(places: Array, x: Array, rows: Array) -> Array:
 
 
 @jax.custom_batching.custom_vmap
-def _most_of_any_example(count: Array) -> Array:
+def most_of_any_example(count: Array) -> Array:
     """Under `vmap`, a loop of each example's own length would copy all its sums in every step."""
     return count
 
 
-@_most_of_any_example.def_vmap
+@most_of_any_example.def_vmap
 def _most_of_all_examples(_: int, __: Any, counts: Array) -> tuple[Array, bool]:
-    return _most_of_any_example(counts.max(initial=0)), False
+    return most_of_any_example(counts.max(initial=0)), False

@@ -1,6 +1,8 @@
 import dataclasses
 
+import jax
 import pytest
+from jax import lax
 
 from jaxrules._schedules import block_plan
 
@@ -12,3 +14,21 @@ def small_blocks(monkeypatch):
     for platform, limits in block_plan.LIMITS.items():
         small = dataclasses.replace(limits, scores=200, queries=4, waste=1.2)
         monkeypatch.setitem(block_plan.LIMITS, platform, small)
+
+
+@pytest.fixture(scope="class", params=["cuda", "tpu"])
+def platform(request):
+    """Takes that platform's form wherever there is one, and lists those taken."""
+    choose, taken = lax.platform_dependent, []
+
+    def as_if(*args, **forms):
+        if request.param not in forms:
+            return choose(*args, **forms)
+        taken.append(forms[request.param])
+        return taken[-1](*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        jax.clear_caches()
+        patch.setattr(lax, "platform_dependent", as_if)
+        yield taken
+    jax.clear_caches()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import ShapeDtypeStruct, grad, jit, lax, value_and_grad
+from jax import ShapeDtypeStruct, grad, jit, value_and_grad
 
 import jaxrules as jr
 from jaxrules._formulas.softmax import row_statistics, softmax_statistics
@@ -38,24 +38,6 @@ FORMS = [
 # Examples along another axis than the last, and with probabilities in place of a label.
 WITHOUT_A_FORM = {("cuda", "logsumexp", 2), ("tpu", "cross_entropy_loss", 2)}
 WIDTH, BLOCK, TOO_WIDE = 4096, 1024, 17 * 1024
-
-
-@pytest.fixture(scope="class", params=["cuda", "tpu"])
-def platform(request):
-    """Takes that platform's form wherever there is one, and lists those taken."""
-    choose, taken = lax.platform_dependent, []
-
-    def as_if(*args, **forms):
-        if request.param not in forms:
-            return choose(*args, **forms)
-        taken.append(forms[request.param])
-        return taken[-1](*args)
-
-    with pytest.MonkeyPatch.context() as patch:
-        jax.clear_caches()
-        patch.setattr(lax, "platform_dependent", as_if)
-        yield taken
-    jax.clear_caches()
 
 
 def on(*platforms):

@@ -22,8 +22,8 @@ H100 = {
     "logsumexp": Bound(0.78),
     "entropy": Bound(1.04),  # the same passes, and some small kernels
     "cross_entropy_loss": Bound(0.4, 8),
-    (FUSED, "16384×4096×128256"): Bound(0.985, 2560),  # a chunk's logits are float32
-    (FUSED, "32768×1024×128256"): Bound(0.885, 2048),
+    (FUSED, "16384×4096×128256"): Bound(0.95, 2560),
+    (FUSED, "32768×1024×128256"): Bound(0.79, 2048),
     "distillation_loss": Bound(0.75, 8),
     "linear_distillation_loss": Bound(1, 3072),
     ("linear_distillation_loss", "16384×4096×128256"): Bound(1.015, 3600),  # dW adds up in float32
@@ -33,7 +33,7 @@ H100 = {
     "batch_norm": Bound(0.95),
     "embedding": Bound(0.62, 4),
     "cosine_similarity": Bound(0.83),
-    "step": Bound(0.93, 2850),
+    "step": Bound(0.92, 2850),
 }
 H100_KERNELS = {
     "softmax": Bound(0.75),
@@ -42,7 +42,9 @@ H100_KERNELS = {
     "layer_norm": Bound(0.68, 36),
     "rms_norm": Bound(0.66, 20),
     "add_rms_norm": Bound(0.8, 20),
-    **{key: bound for key, bound in H100.items() if "cross_entropy" in str(key)},
+    "cross_entropy_loss": H100["cross_entropy_loss"],
+    (FUSED, "16384×4096×128256"): Bound(0.985, 2560),  # two passes over float32 logits
+    (FUSED, "32768×1024×128256"): Bound(0.885, 2048),
 }
 # Ceilings that have yet to be checked against the compiler, and then tightened.
 V5E = {

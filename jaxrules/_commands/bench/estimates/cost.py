@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxrules._commands.bench.estimates.program import Computation, Instruction
+from jaxrules._schedules.label_shift import ONLY_FOR_EXTREMES
 from jaxrules._schedules.live_tokens import ONLY_FOR_SKIPPED
 
 _BOOKKEEPING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
@@ -86,7 +87,8 @@ def _does_work(instruction: Instruction) -> bool:
 
 
 def _trip_count(loop: Instruction) -> int:
-    if f"{ONLY_FOR_SKIPPED}/while" in loop.attributes:  # no workload ignores a token
+    # No workload ignores a token, or has an extreme one.
+    if any(f"{scope}/while" in loop.attributes for scope in (ONLY_FOR_SKIPPED, ONLY_FOR_EXTREMES)):
         return 0
     if (count := loop.number('"known_trip_count":{"n":"')) is not None:
         return count

@@ -1,0 +1,178 @@
+"""A GPU's one pass over the fused loss's logits, run on a CPU."""
+
+import collections
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrules as jr
+from jaxrules._formulas import head
+from jaxrules._ops import linear_cross_entropy as declared
+from jaxrules._schedules import label_shift
+from tests.helpers import assert_close, device_mesh, in_float64, jit_value_and_vjp
+from tests.meshes import assert_only_sums
+from tests.ops.selections import exhaustive_unless
+
+pytestmark = [
+    pytest.mark.optimized,
+    pytest.mark.parametrize("platform", ["cuda"], indirect=True),
+    pytest.mark.usefixtures("one_cpu", "platform"),
+]
+
+TOKENS, FEATURES, CLASSES, CHUNK = 46, 8, 200, 16  # the last chunk is padded
+rng = np.random.default_rng(0)
+X, WEIGHT, BIAS = (
+    rng.standard_normal(shape).astype(jnp.bfloat16)
+    for shape in [(TOKENS, FEATURES), (FEATURES, CLASSES), (CLASSES,)]
+)
+LABELS = np.where(np.arange(TOKENS) % 5 == 4, -100, rng.integers(0, 150, TOKENS))
+LABELS[0] = np.argmin(np.float32(X[0] @ WEIGHT)[:150])
+ONE_EXTREME = np.concatenate([X[:1] * 16, X[1:]], dtype=X.dtype)
+WEIGHTS = np.float32(rng.integers(0, 4, TOKENS) / 2)
+OURS = partial(jr.linear_cross_entropy_loss, chunk_size=CHUNK)
+REFERENCE = jr.rules["linear_cross_entropy_loss"].reference
+
+
+@pytest.fixture(autouse=True)
+def every_chunk_is_large(monkeypatch):
+    monkeypatch.setattr(label_shift, "is_large", lambda *_: True)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """A function that tells how often each form has computed a chunk's logits."""
+    counts = collections.Counter()
+
+    def counted(form, x, *args):
+        jax.debug.callback(lambda _: counts.update([form]), x)
+        return head.head_logits(x, *args)
+
+    def so_far():
+        jax.effects_barrier()
+        return counts
+
+    monkeypatch.setattr(label_shift, "head_logits", partial(counted, "shifted"))
+    monkeypatch.setattr(declared, "head_logits", partial(counted, "declared"))
+    return so_far
+
+
+def check(x=X, weight=WEIGHT, labels=LABELS, **options):
+    ours, plain = (partial(f, labels=labels, **options) for f in (OURS, REFERENCE))
+    assert_close(jit_value_and_vjp(ours, x, weight), in_float64(plain, x, weight))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"z_loss": 0.05, "bias": BIAS, "where": np.arange(CLASSES) < 150, "weights": WEIGHTS},
+        exhaustive_unless(False, {"weight": WEIGHT.T, "transpose_weight": True}),
+        exhaustive_unless(False, {"reduction": "sum", "implementation": "xla"}),
+    ],
+)
+def test_it_agrees_with_the_reference_and_redoes_nothing(runs, options):
+    check(**options)
+    assert set(runs()) == {"shifted"}
+
+
+def test_each_token_may_have_its_own_cotangent():
+    check(reduction="none", z_loss=0.01)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"softcap": 3.0},
+        {"label_smoothing": 0.1},
+        {"class_weights": np.abs(np.float32(BIAS))},
+        {"x": X.astype(np.float16), "weight": WEIGHT.astype(np.float16)},
+        {"x": X[:12], "labels": LABELS[:12]},
+    ],
+)
+def test_other_calls_are_left_to_the_declared_rule(runs, options):
+    check(**options)
+    assert set(runs()) == {"declared"}
+
+
+def test_only_a_chunk_with_an_extreme_token_is_done_again(runs):
+    check(ONE_EXTREME)
+    assert runs() == {"shifted": 3, "declared": 1}
+
+
+def on_logits(row, label, share=1.0, size=1.0):
+    """The loss and its gradient for one token's logits, among tokens that do not count."""
+
+    def loss(weight):
+        x, weights = jnp.full((4, 1), size, jnp.bfloat16), jnp.array([share, 1, 0, 0])
+        x = x.at[1:].set(jnp.nan)
+        return OURS(x, weight, jnp.array([label, -100, 0, 1]), "sum", weights=weights)
+
+    y, dweight = jax.value_and_grad(loss)((row / size).astype(jnp.bfloat16)[None])
+    return y, dweight[0].astype(jnp.float32)
+
+
+def test_a_row_at_its_limits():
+    f, tail, inf, nan = jax.jit(on_logits), np.exp(-64.0), np.inf, np.nan
+    for row, label, share, size, want in [
+        ([64, 0, -128], 0, 1, 1, (tail, [-tail, tail, 0])),
+        ([2.0**30, 2.0**30, 0], 1, 1, 1, (np.log(2), [0.5, -0.5, 0])),
+        *(([gap, 0, -128], 1, 1, 1, (gap, [1, -1, 0])) for gap in (48, 52, 88, 96, 2.0**20)),
+        ([48, 0, -128], 1, 2.0**-70, 1, (48, [1, -1, 0])),
+        ([48, 0, -128], 1, 1, 2.0**-70, (48, [1, -1, 0])),
+        ([48, 0, -128], 1, 2.0**70, 1, (48, [1, -1, 0])),
+        ([0, -inf, 0], 0, 1, 1, (np.log(2), [-0.5, 0, 0.5])),
+        ([0, -inf, 0], 1, 1, 1, (inf, [0.5, -1, 0.5])),
+        ([0, nan, 0], 0, 1, 1, (nan, [nan] * 3)),
+        ([0, 0, 0], 3, 1, 1, (nan, [nan] * 3)),
+    ]:
+        y, dz = f(np.float32(row), label, float(share), float(size))
+        np.testing.assert_allclose(y / share, want[0], rtol=1e-6, err_msg=str(row))
+        np.testing.assert_allclose(dz / share / size, want[1], rtol=2**-7, err_msg=str(row))
+
+
+def test_a_large_loss_under_a_large_weight_does_not_overflow_dx():
+    x, weight = np.ones((4, 1), X.dtype), np.array([[88, 0]], X.dtype)
+    check(x, weight, np.ones(4, int), reduction="sum", weights=np.full(4, 2.0**40, np.float32))
+
+
+def test_what_the_classes_share_still_cancels_in_dx():
+    weight = WEIGHT.copy()
+    weight[0] = 512
+    x = np.where(np.arange(FEATURES) == 0, 0, X).astype(X.dtype)
+    check(x, weight)
+
+
+@pytest.mark.exhaustive
+def test_transformations_pass_through():
+    def derivatives(f, x, weight):
+        loss = lambda x, weight: f(x, weight, LABELS)  # noqa: E731
+        slope, stacked = jax.grad(loss, (0, 1)), jnp.stack([x, ONE_EXTREME])
+        again = jax.grad(lambda w: jax.lax.map(jax.checkpoint(lambda x: loss(x, w)), stacked).sum())
+        curvature = jax.jvp(slope, (x, weight), (x, weight))[1]
+        return jax.vmap(slope, (0, None))(stacked, weight), again(weight), curvature
+
+    with jax.enable_x64(True):
+        want = jax.jit(partial(derivatives, REFERENCE))(np.float64(X), np.float64(WEIGHT))
+    assert_close(jax.jit(partial(derivatives, OURS))(X, WEIGHT), want)
+
+
+@pytest.mark.exhaustive
+def test_strict_settings_and_float64_change_nothing():
+    want = jit_value_and_vjp(partial(OURS, labels=LABELS), ONE_EXTREME, WEIGHT)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.enable_x64():
+        assert_close(jit_value_and_vjp(partial(OURS, labels=LABELS), ONE_EXTREME, WEIGHT), want, 0)
+
+
+@pytest.mark.exhaustive
+def test_one_device_of_several_may_have_the_extreme_token():
+    x, labels = np.concatenate([X, ONE_EXTREME]), np.tile(LABELS, 2)
+    step = jax.jit(jax.value_and_grad(OURS, (0, 1)))
+    want = step(x, WEIGHT, labels)
+    with jax.set_mesh(device_mesh((2,), ("data",))):
+        placed = jax.device_put((x, WEIGHT, labels), (jax.P("data"), jax.P(), jax.P("data")))
+        assert_close(step(*placed), want)
+        assert_only_sums(step.lower(*placed).compile())
