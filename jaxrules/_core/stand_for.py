@@ -63,10 +63,10 @@ def differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Ca
         listed = enumerate(jax.tree.leaves(tangents))
         moving = {i: each for i, each in listed if not isinstance(each, SymbolicZero)}
 
-        def of_moved(moved: dict[int, Any]) -> Any:
-            merged = [moved.get(i, x) for i, x in enumerate(leaves)]
-            return _mapped_first(plain(*jax.tree.unflatten(structure, merged)))
+        def of_leaves(*leaves: Any) -> Any:
+            return _mapped_first(plain(*jax.tree.unflatten(structure, leaves)))
 
+        of_moved = of_some(of_leaves, leaves)
         return for_jvp_rule(*jax.jvp(of_moved, ({i: leaves[i] for i in moving},), (moving,)))
 
     function = jax.custom_jvp(lambda *args: _mapped_first(fast(*args)))

@@ -235,15 +235,15 @@ class _Sweep:
         call, values = self.call.with_options(deferred=bool(deferred)), inputs | chunk[0]
         if chunk[1] is None:
             return sums, (jax.tree.leaves(forward_with_kernel(call, values)[0]), {}, {})
-        both_passes = by_platform(partial(_both_passes, call), self.schedule.forms(call, values))
-        y, gradients = both_passes(values, chunk[1])
+        run = by_platform(partial(both_passes, call), self.schedule.forms(call, values))
+        y, gradients = run(values, chunk[1])
         outputs = jax.tree.leaves(y) if self.with_outputs else []
         sums = {n: total + sum_to_shape(gradients[n], total.shape) for n, total in sums.items()}
         own = {n: stored(call, n, gradients[n]) for n in self._computed if n not in sums}
         return sums, (outputs, own, {name: gradients[name] for name in deferred[:1]})
 
 
-def _both_passes(call: Call, inputs: Arrays, dy: Any) -> tuple[Any, Arrays]:
+def both_passes(call: Call, inputs: Arrays, dy: Any) -> tuple[Any, Arrays]:
     y, statistics = forward_with_kernel(call, inputs)
     gradients = call.backward(dy, call.select(inputs, y, statistics))
     return y, {name: gradients[name] for name in call.wanted}

@@ -23,6 +23,7 @@ from jaxrules._formulas.elementary import row_sum
 from jaxrules._formulas.head import Operand, head_logits
 from jaxrules._formulas.labels import IGNORED, INVALID, at_label, one_hot, put_at_label
 from jaxrules._formulas.softmax import masked
+from jaxrules._schedules.chunks import both_passes
 from jaxrules._schedules.live_tokens import most_of_any_example
 
 ONLY_FOR_EXTREMES = "extreme_tokens"  # the scope of a loop that is empty for ordinary tokens
@@ -83,10 +84,9 @@ def _unless_extreme(call: Call, inputs: Arrays, dy: Array) -> _Factored:
     found, is_ordinary = _shifted_by_label(call, inputs, dy[..., None])
 
     def as_declared(_: object) -> tuple[Array, _Factored]:
-        keeping = call.with_options(deferred=True)
-        y, statistics = keeping.forward(inputs)
-        operand = keeping.backward(dy, call.select(inputs, y, statistics))["weight"]
-        return vary_like((jnp.int32(0), _Factored(y, jnp.ones_like(found.factor), operand)), found)
+        y, kept = both_passes(call.with_options(deferred=True).wanting(["x"]), inputs, dy)
+        again = _Factored(y, jnp.ones_like(found.factor), kept["x"])
+        return vary_like((jnp.int32(0), again), found)
 
     state = vary_like((most_of_any_example(jnp.sum(~is_ordinary, dtype=jnp.int32)), found))
     with jax.named_scope(ONLY_FOR_EXTREMES):  # a loop leaves the operand in place, unlike a `cond`

@@ -78,6 +78,17 @@ def test_it_agrees_with_the_reference_and_redoes_nothing(runs, options):
     assert set(runs()) == {"shifted"}
 
 
+def test_behind_other_ops_on_confident_tokens(runs):
+    """XLA may skip the rounding of `x` in one place and not in another."""
+    shift = (jnp.asarray(X) / 128)[::-1]
+    rounded = jnp.asarray(X) * 4 + shift
+    labels = np.argmax(np.float32(rounded) @ np.float32(WEIGHT), -1)
+    y, (dx, dweight) = jit_value_and_vjp(lambda x, w: OURS(x * 4 + shift, w, labels), X, WEIGHT)
+    want = in_float64(partial(REFERENCE, labels=labels), rounded, WEIGHT)
+    assert_close((y, (dx / 4, dweight)), want)
+    assert set(runs()) == {"shifted"}
+
+
 def test_each_token_may_have_its_own_cotangent():
     check(reduction="none", z_loss=0.01)
 
