@@ -24,12 +24,19 @@ ROW_CALLS = (
 )
 
 
-def _along_rows(op: Function, stock: Function, *calls: Example, **traits: Any) -> Spec:
+def _along_rows(
+    op: Function, stock: Function, *calls: Example, baseline: Any = None, **traits: Any
+) -> Spec:
     def plain(x: Any, **options: Any) -> Array:
         return stock(jnp.asarray(x), **options)
 
-    benchmark = against(partial(stock, axis=-1), axis=-1)
+    benchmark = against(baseline or partial(stock, axis=-1), axis=-1)
     return Spec(op, [*ROW_CALLS, *calls], [benchmark], plain=plain, **traits)
+
+
+def _softmax_in_float32(x: Array) -> Array:
+    """As models write it, and as ours computes."""
+    return jax.nn.softmax(x.astype(jnp.float32)).astype(x.dtype)
 
 
 def plain_entropy(logits: Array, axis: Any = -1, where: Any = None) -> Array:
@@ -39,7 +46,7 @@ def plain_entropy(logits: Array, axis: Any = -1, where: Any = None) -> Array:
 
 
 SPECS = [
-    _along_rows(ops.softmax, jax.nn.softmax, plain_widens=False),
+    _along_rows(ops.softmax, jax.nn.softmax, baseline=_softmax_in_float32, plain_widens=False),
     _along_rows(ops.log_softmax, jax.nn.log_softmax),
     _along_rows(
         ops.logsumexp,

@@ -41,11 +41,11 @@ def faults_of_jax():
 
 
 def faults_in_the_benchmark(path):
-    from jaxrules._commands.bench import measure, pytorch
+    from jaxrules._commands.bench import floors, measure, pytorch
 
     count_faults_as_time()
     pytorch._installed = lambda platform: []
-    measure.Rates.measure = lambda *_: measure.Rates(1, 1)
+    floors.Rates.measure = lambda *_: floors.Rates(1, 1)
     measure.median_seconds = lambda runs, _: timing.median_seconds(runs, 0)
     size = ["--rows", str(SHAPE[0]), "--width", str(SHAPE[1])]
     assert main(["bench", "neg", *size, "--json", str(path)]) == 0

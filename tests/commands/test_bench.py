@@ -4,12 +4,13 @@ import dataclasses
 import importlib.util
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 
 from jaxrules._commands import timing as _timing
-from jaxrules._commands.bench import measure, plots, report, workloads
+from jaxrules._commands.bench import floors, measure, plots, report, workloads
 from jaxrules._commands.main import main
 from jaxrules._commands.models.architecture import Config
 from jaxrules._specs import specs
@@ -57,6 +58,15 @@ def test_picks_ops_and_writes_json(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == report.table(results) + "\n"
 
 
+def test_a_floor_is_never_above_a_time():
+    copy = {"moved_bytes": 80, "flops": 0, "seconds": 4.0, "pytorch_seconds": 2.0}
+    product = {"moved_bytes": 8, "flops": 600, "seconds": None, "baseline_seconds": 3.0}
+    slow = {"moved_bytes": 40, "flops": 100, "seconds": 9.0}
+    untimed = {"moved_bytes": 40, "flops": 100, "seconds": None}
+    rows = [copy, product, slow, untimed]
+    assert list(map(floors.Rates(10, 10).raised_to(rows).floor, rows)) == [2, 3, 1, None]
+
+
 @pytest.mark.exhaustive
 def test_the_charts_show_what_differs(tmp_path):
     pytest.importorskip("matplotlib")
@@ -78,7 +88,8 @@ def test_the_charts_show_what_differs(tmp_path):
 def test_a_named_implementation_gets_a_row_only_if_it_runs():
     workload = next(each for each in TIMED if each.op == "rms_norm")
     workload = dataclasses.replace(workload, implementations=("xla", "none such"), timed=False)
-    rows = measure.measure(workload, measure.Rates(1, 1), 0)
+    with ThreadPoolExecutor() as pool:
+        rows = measure.Programs.start(workload, pool).measure(0)
     assert [report.label(row) for row in rows] == ["rms_norm", "rms_norm (xla)"]
     assert rows[0]["seconds"] is None and rows[0]["scratch_bytes"] is not None
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -113,26 +114,44 @@ def _measured(arguments: argparse.Namespace) -> dict[str, Any]:
     from tqdm import tqdm
 
     from jaxrules._commands.bench import pytorch, workloads
-    from jaxrules._commands.bench.measure import Rates, measure
+    from jaxrules._commands.bench.floors import Rates
 
     platform = jax.default_backend()
     usual = workloads.sizes_for(platform)
     sizes = _resized(usual, arguments)
     chosen = _chosen(sizes, arguments)
     rivals = pytorch.time_rivals(chosen, platform, arguments.seconds)
+    compiled = _compiled(chosen)
     rates = Rates.measure(usual.rows, usual.width, sizes.dtype, arguments.seconds)
 
     rows = []
-    progress = tqdm(chosen, unit="op", leave=False, disable=None)
-    for workload, theirs in zip(progress, rivals["seconds"], strict=True):
-        progress.set_description(workload.op)
+    progress = tqdm(compiled, "timing", unit="op", leave=False, disable=None)
+    for programs, theirs in zip(progress, rivals["seconds"], strict=True):
         extra = {f"{name}_seconds": seconds for name, seconds in theirs.items()}
-        rows += [row | extra for row in measure(workload, rates, arguments.seconds)]
+        rows += [row | extra for row in programs.measure(arguments.seconds)]
+    rates = rates.raised_to(rows)
 
     return {
         "device": describe_device(),
         "dtype": sizes.dtype,
         "rivals": rivals["versions"],
         **dataclasses.asdict(rates),
-        "rows": rows,
+        "rows": [row | {"floor_seconds": rates.floor(row)} for row in rows],
     }
+
+
+def _compiled(chosen: list[Any]) -> list[Any]:
+    """All of it is compiled before anything is timed."""
+    from tqdm import tqdm
+
+    from jaxrules._commands.bench.measure import Programs
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        tracing = tqdm(chosen, "tracing", unit="op", leave=False, disable=None)
+        found = [Programs.start(each, pool) for each in tracing]
+        for each in tqdm(found, "compiling", unit="op", leave=False, disable=None):
+            each.wait()
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the whole queue
+    return found

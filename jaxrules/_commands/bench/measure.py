@@ -1,6 +1,7 @@
-"""Measures one workload: time, scratch, saved bytes and the floor."""
+"""Measures one workload: time, temporary memory and saved bytes."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,30 +16,6 @@ from jaxrules._specs.operands import Operand
 from jaxrules._specs.workload import Workload
 
 Row = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Rates:
-    """What the device does at best."""
-
-    bytes_per_second: float
-    flops_per_second: float
-
-    @classmethod
-    def measure(cls, rows: int, width: int, dtype: str, seconds: float) -> "Rates":
-        key = jax.random.key(0)
-        x, weight = Operand((rows, width), dtype)(key), Operand((width, width), dtype)(key)
-        # In place, because a CPU spends longer on fresh pages than on the copy.
-        negate, buffer = jax.jit(jnp.negative, donate_argnums=0), [x + 0]
-
-        def copy() -> jax.Array:
-            buffer[0] = negate(buffer[0])
-            return buffer[0]
-
-        times = median_seconds(
-            {"copy": copy, "matmul": partial(jax.jit(jnp.matmul), x, weight)}, seconds
-        )
-        return cls(2 * x.nbytes / times["copy"], 2 * x.size * width / times["matmul"])
 
 
 def _bytes(tree: Any) -> int:
@@ -90,46 +67,64 @@ def labels(workload: Workload, contender: str) -> Row:
     }
 
 
-def measure(workload: Workload, rates: Rates, seconds: float) -> list[Row]:
-    """A row for the default implementation, and one for each named one that can run here."""
-    shapes = jax.eval_shape(partial(draw, workload))
-    y = jax.eval_shape(workload.ours, *shapes)
-    functions = contenders(workload, shapes)
-    traced = {
-        n: jax.jit(partial(both_passes, f, workload)).trace(y, *shapes)
-        for n, f in functions.items()
-    }
-    saved = {
-        n: _bytes(jax.eval_shape(partial(_vjp, f, workload), *shapes)[1])
-        for n, f in functions.items()
-    }
-    programs = {name: each.lower().compile() for name, each in traced.items()}
-    scratch = {name: scratch_bytes(each) for name, each in programs.items()}
+@dataclass(frozen=True)
+class Programs:
+    """A workload's contenders. Compiling takes most of a run, so it goes on in other threads."""
 
-    times: dict[str, float] = {}
-    if workload.timed:
-        arguments = jax.tree.map(cotangent, y), *jax.jit(partial(draw, workload))()
-        runs = {name: partial(each, *arguments) for name, each in programs.items()}
-        times = median_seconds({name: run for name, run in runs.items() if _fits(run)}, seconds)
+    workload: Workload
+    compiled: dict[str, Future[Any]]
+    arguments: Future[Any] | None  # the program that draws them
+    saved_bytes: dict[str, int]
+    moved_bytes: int
 
-    # Each pass reads and writes its arrays once, or runs its matmuls at the full rate.
-    traffic = _bytes((shapes, y, traced["default"].out_info)) + saved["default"]
-    floor = max(traffic / rates.bytes_per_second, workload.flops / rates.flops_per_second)
-    floor -= workload.unread_bytes / rates.bytes_per_second
-    return [
-        {
-            **labels(workload, name),
-            "seconds": times.get(name),
-            "baseline_seconds": times.get("baseline"),
-            "floor_seconds": floor if workload.timed else None,
-            "scratch_bytes": scratch[name],
-            "baseline_scratch_bytes": scratch["baseline"],
-            "saved_bytes": saved[name],
-            "baseline_saved_bytes": saved["baseline"],
+    @classmethod
+    def start(cls, workload: Workload, pool: Executor) -> "Programs":
+        shapes = jax.eval_shape(partial(draw, workload))
+        y = jax.eval_shape(workload.ours, *shapes)
+        functions = contenders(workload, shapes)
+        traced = {
+            n: jax.jit(partial(both_passes, f, workload)).trace(y, *shapes)
+            for n, f in functions.items()
         }
-        for name in functions
-        if name != "baseline"
-    ]
+        saved = {
+            n: _bytes(jax.eval_shape(partial(_vjp, f, workload), *shapes)[1])
+            for n, f in functions.items()
+        }
+        compiled = {name: pool.submit(each.lower().compile) for name, each in traced.items()}
+        drawn = jax.jit(lambda: (jax.tree.map(cotangent, y), *draw(workload)))
+        arguments = pool.submit(drawn.lower().compile) if workload.timed else None
+        # Each pass reads and writes its arrays once.
+        moved = _bytes((shapes, y, traced["default"].out_info)) + saved["default"]
+        return cls(workload, compiled, arguments, saved, moved - workload.unread_bytes)
+
+    def wait(self) -> None:
+        for each in filter(None, [*self.compiled.values(), self.arguments]):
+            each.result()
+
+    def measure(self, seconds: float) -> list[Row]:
+        """A row for the default implementation, and one for each named one that can run here."""
+        programs = {name: each.result() for name, each in self.compiled.items()}
+        scratch = {name: scratch_bytes(each) for name, each in programs.items()}
+        times: dict[str, float] = {}
+        if self.arguments:
+            arguments = self.arguments.result()()
+            runs = {name: partial(each, *arguments) for name, each in programs.items()}
+            times = median_seconds({name: run for name, run in runs.items() if _fits(run)}, seconds)
+        return [
+            {
+                **labels(self.workload, name),
+                "seconds": times.get(name),
+                "baseline_seconds": times.get("baseline"),
+                "moved_bytes": self.moved_bytes,
+                "flops": self.workload.flops,
+                "scratch_bytes": scratch[name],
+                "baseline_scratch_bytes": scratch["baseline"],
+                "saved_bytes": self.saved_bytes[name],
+                "baseline_saved_bytes": self.saved_bytes["baseline"],
+            }
+            for name in programs
+            if name != "baseline"
+        ]
 
 
 def _fits(run: Callable[[], Any]) -> bool:

@@ -116,6 +116,11 @@ def _training_steps(sizes: Sizes, scale: int) -> Iterator[Workload]:
         yield (ported := step(config, *sizes.batch, "checkpointed" * checkpoint, sizes.dtype, True))
         if not checkpoint:
             yield rewritten(ported)
+    if strongest_attention(sizes):
+        # Most models leave attention to XLA. Its scores fit in memory only with checkpointing.
+        as_written = partial(plain.loss, config=config)
+        variant = "checkpointed, no cuDNN in the baseline"
+        yield rewritten(dataclasses.replace(ported, baseline=as_written, variant=variant))
     for length in sizes.small_lengths:
         yield (ported := step(SMALL, 2, length, "small", sizes.dtype, length <= _LONGEST_TIMED))
         yield rewritten(ported)
