@@ -21,7 +21,11 @@ ROOT = Path(__file__).parent.parent
 SAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.M | re.S)
 PAGES = [
     p
-    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for p in [
+        ROOT / "README.md",
+        *sorted(ROOT.glob("docs/*.md")),
+        *sorted(ROOT.glob("docs/contributing/*.md")),
+    ]
     if SAMPLE.search(p.read_text("utf-8"))
 ]
 MODULES = [

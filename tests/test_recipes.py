@@ -1,4 +1,4 @@
-"""The recipes in docs/post-training.md, against their twins in plain JAX."""
+"""The recipes in docs/language-model-losses.md, against their twins in plain JAX."""
 
 import re
 
@@ -12,7 +12,7 @@ from tests.helpers import assert_close, scratch_bytes
 from tests.ops.selections import exhaustive_unless
 from tests.test_docs import ROOT, SAMPLE
 
-PAGE = (ROOT / "docs" / "post-training.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "language-model-losses.md").read_text("utf-8")
 RECIPES = {}
 exec("\n".join(SAMPLE.findall(PAGE)), RECIPES)
 

@@ -67,8 +67,5 @@ def _head(modules: Mapping[Path, nnx.Module]) -> dict[Path, str]:
         for path, each in modules.items()
         if isinstance(each, nnx.Embed) and not _POSITIONS.search(str(path[-1:]))
     }
-    text = (
-        "jaxrules.rewrite(loss) reaches a loss that builds logits for all these ids, and any "
-        "attention that the model writes itself"
-    )
+    text = "suggests a language model: use jaxrules.rewrite(loss) to avoid storing its logits"
     return {max(tables, key=tables.__getitem__): text} if tables else {}

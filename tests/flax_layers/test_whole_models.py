@@ -42,7 +42,7 @@ def test_the_report_points_to_rewrite_for_the_loss(head):
         return nnx.Sequential(nnx.Embed(9, 4, rngs=rngs), head(rngs))
 
     (advice,) = convert(nnx.eval_shape(make)).by_hand.values()
-    assert advice.startswith("jaxrules.rewrite(loss) reaches a loss")
+    assert advice.startswith("suggests a language model: use jaxrules.rewrite(loss)")
 
 
 @pytest.mark.exhaustive

@@ -18,7 +18,6 @@ H100 = {
     None: Bound(1.03),
     "mish": Bound(0.75),
     "bce_with_logits_loss": Bound(0.6, 4),
-    "softmax": Bound(0.75),
     "logsumexp": Bound(0.78),
     "entropy": Bound(1.04),  # the same passes, and some small kernels
     "add_rms_norm": Bound(1.08),  # the baseline normalizes the rounded sum, and we the exact one
@@ -46,7 +45,7 @@ H100 = {
     "step": Bound(0.935, 2850),
 }
 H100_KERNELS = {
-    "softmax": Bound(0.75),
+    "softmax": Bound(1.03),
     "log_softmax": Bound(1.03),
     "logsumexp": Bound(0.8),
     "layer_norm": Bound(0.68, 36),

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", choices=TARGETS, help="run nothing: compile for this device, and estimate")
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also plot the speedups, as .svg, .png or .pdf")
-    add("--plot-memory", type=Path, metavar="FILE", help="likewise the scratch memory")
+    add("--plot-memory", type=Path, metavar="FILE", help="also plot the temporary memory")
     add("--scale", type=positive_integer, default=1, metavar="N", help="N times the rows or tokens")
     add("--rows", type=positive_integer, metavar="N", help="rows of the elementwise and row ops")
     add("--width", type=positive_integer, metavar="N", help="their width")

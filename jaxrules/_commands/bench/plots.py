@@ -40,7 +40,7 @@ def plot_memory(results: dict[str, Any], path: Path) -> None:
         axes.text(1.02, place, f"{ours:,} / {theirs:,} MiB", va="center", fontsize=8)
     axes.set_xlim(0, 1.36)
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "25%", "50%", "75%", "100%"])
-    axes.set_xlabel("scratch memory: ours in colour, plain JAX's in grey")
+    axes.set_xlabel("temporary memory: ours in colour, plain JAX's in grey")
     _save(axes, path)
 
 

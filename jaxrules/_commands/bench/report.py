@@ -39,7 +39,7 @@ def table(results: dict[str, Any]) -> str:
     times = [
         ["op", "size", "speedup", "ours", "baseline", *map(RIVALS.__getitem__, rivals), "floor"]
     ]
-    memory = [["op", "size", "scratch", "saved"]]
+    memory = [["op", "size", "temporary", "saved"]]
     for row in results["rows"]:
         name, ratio = [label(row), row["size"]], speedup(row)
         if any(row.get(key) for key in keys[:-1]):
@@ -57,7 +57,7 @@ def table(results: dict[str, Any]) -> str:
 
 
 def table_of_estimates(results: dict[str, Any]) -> str:
-    lines = [["op", "size", "time ratio", "ours", "baseline", "scratch"]]
+    lines = [["op", "size", "time ratio", "ours", "baseline", "temporary"]]
     failures: dict[str, str] = {}
     for row in results["rows"]:
         ratio, at_least = speedup(row), "≥ " if row["implementation"] and row["seconds"] else ""
@@ -79,7 +79,7 @@ def table_of_estimates(results: dict[str, Any]) -> str:
         [
             f"{heading(results)}. Nothing was run.",
             "Forward and backward, in estimated ms. The ratio is ours over the baseline's, so less",
-            "is better. Scratch is MiB, ours / the baseline's. Ours is the XLA form unless a",
+            "is better. Temporary memory is in MiB, ours / the baseline's. Ours runs in XLA unless a",
             "kernel is named. Only a kernel's bytes are counted, so its time is a lower bound (≥).",
             "",
             *_markdown(lines),

@@ -112,8 +112,8 @@ def _print_comparison(sides: dict[str, "Trainer"], batch: np.ndarray) -> None:
         for name in sides:
             error = comparison.gradient_error(gradients[name], truth)
             errors[name] = f"{error.overall:16.2e}{error.worst_parameter:18.2e}"
-    print(f"  {'':10}{'step time':>12}{'scratch memory':>17}{heading}")
+    print(f"  {'':10}{'step time':>12}{'temporary memory':>19}{heading}")
     for name, seconds in comparison.step_seconds(sides, ours.params, batch).items():
         size = scratch_bytes(sides[name].step)
         scratch = "unknown" if size is None else f"{size / 2**20:.1f} MiB"
-        print(f"  {name:10}{seconds * 1e3:9.1f} ms{scratch:>17}{errors[name]}")
+        print(f"  {name:10}{seconds * 1e3:9.1f} ms{scratch:>19}{errors[name]}")
