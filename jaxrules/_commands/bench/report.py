@@ -79,8 +79,9 @@ def table_of_estimates(results: dict[str, Any]) -> str:
         [
             f"{heading(results)}. Nothing was run.",
             "Forward and backward, in estimated ms. The ratio is ours over the baseline's, so less",
-            "is better. Temporary memory is in MiB, ours / the baseline's. Ours runs in XLA unless a",
-            "kernel is named. Only a kernel's bytes are counted, so its time is a lower bound (≥).",
+            "is better. Temporary memory is in MiB, ours / the baseline's. Ours runs in XLA",
+            "unless a kernel is named. Only a kernel's bytes are counted, so its time is a lower",
+            "bound (≥).",
             "",
             *_markdown(lines),
             *(["", *notes] if notes else []),
