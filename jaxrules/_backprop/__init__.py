@@ -1,5 +1,7 @@
 """`backprop`: a function's backward pass, one step at a time."""
 
+import itertools
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +16,14 @@ from jaxrules._backprop.drawing.stepper import as_html
 from jaxrules._backprop.graph.arguments import Arguments
 from jaxrules._backprop.graph.equations import Program, flatten
 from jaxrules._backprop.graph.nodes import nodes_of
+from jaxrules._backprop.hints import UNTRACEABLE, hint_for
+from jaxrules._backprop.names import names_of
 from jaxrules._backprop.nonfinite import find_birth
 from jaxrules._backprop.numbers import shown
 from jaxrules._backprop.recording import record
 from jaxrules._backprop.steps import Step, steps_of
-from jaxrules._backprop.variables import LOSS, Variable, captured_names, variables_of
+from jaxrules._backprop.variables import Variable, variables_of
+from jaxrules._backprop.watching import watched
 from jaxrules._core.dtypes import is_float
 from jaxrules._core.validation import describe
 
@@ -46,24 +51,28 @@ class Walk:
 
     @property
     def svg(self) -> str:
-        """The drawing, as the text of an SVG file."""
-        return self._drawing().svg()
+        """The drawing, as the text of an SVG file. It is narrow enough for a phone."""
+        return self._drawing(is_wide=False).svg()
 
     def __repr__(self) -> str:
         head = f"{self._loss} = {shown(self.value)}"
         if step := self.first_nonfinite:
             head += f"\n! {step._forward[0].name}, {step.op}: {step._fault}"
         gradients = [str(gradient_line(x)) for x in self._arguments if x.gradient is not None]
-        return "\n\n".join([head, *map(repr, self.steps), "\n  ".join(["Gradients", *gradients])])
+        parts = [head]
+        for layer, steps in itertools.groupby(self.steps, lambda step: step._layer):
+            text = "\n\n".join(map(repr, steps))
+            parts.append(f"Layer {layer}\n{textwrap.indent(text, '  ')}" if layer else text)
+        return "\n\n".join([*parts, "\n  ".join(["Gradients", *gradients])])
 
     def _repr_svg_(self) -> str:
         return self.svg
 
     def _repr_html_(self) -> str:
-        return as_html(self._drawing())
+        return as_html(self._drawing(is_wide=False), self._drawing(is_wide=True))
 
-    def _drawing(self) -> Drawing:
-        return draw(self.steps, self._arguments, self.first_nonfinite, self._loss)
+    def _drawing(self, is_wide: bool) -> Drawing:
+        return draw(self.steps, self._arguments, self.first_nonfinite, self._loss, is_wide)
 
 
 def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
@@ -72,6 +81,9 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
     It looks through `jit` and `checkpoint`. Any other JAX call, such as `x * 2`, `jax.nn.gelu` or
     a whole `scan`, is one step. Every value and gradient is kept, so use a small batch.
 
+    Values have the names of the variables in `f` and its helpers. A name that is used again is
+    numbered, as h₁ and h₂. The steps of a Flax model are grouped by layer.
+
     Args:
         f: A function that returns a floating scalar, and that `jax.jit` could trace.
         *args: Its arguments, as pytrees. Each floating array gets a gradient.
@@ -79,8 +91,9 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
 
     Returns:
         A walk, with `.value`, `.aux`, `.gradients`, `.steps`, `.first_nonfinite` and `.svg`. Each
-            step has its `.op`, `.location`, `.operands`, `.value`, `.cotangent` and `.shares`. If
-            a NaN is born in a loop, that step's `.origin` is the op inside, with its `.iterations`.
+            step has its `.op`, `.location`, `.layer`, `.operands`, `.value`, `.cotangent` and
+            `.shares`. If a NaN is born in a loop, that step's `.origin` is the op inside, with its
+            `.iterations`.
 
     Examples:
         >>> walk = jaxrules.backprop(lambda x: jaxrules.log(jaxrules.mul(x, x)), 4.0)
@@ -97,13 +110,9 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
     recording = record(program, nodes, arguments.arrays, arguments.floats, seeds)
     birth = find_birth(program, nodes, recording)
 
-    names = dict(zip(program.inputs, arguments.names, strict=True))
-    names |= captured_names(f, recording, {LOSS, *names.values()})
-    loss = LOSS
-    while loss in names.values():
-        loss += "′"
     walked = [node for node in nodes if node in recording.shares or (birth and node is birth.node)]
-    variables = variables_of(walked, recording, {result: loss} | names)
+    names = names_of(program, nodes, walked, recording, arguments.names)
+    variables = variables_of(walked, recording, names)
     steps = steps_of(walked, recording, variables, birth)
     return Walk(
         value=jnp.asarray(recording.values[result]),
@@ -112,7 +121,7 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
         first_nonfinite=next((step for step in steps if step._fault), None),
         aux=aux_from([jnp.asarray(recording.values[x]) for x in others]),
         _arguments=[variables[x] for x in program.inputs],
-        _loss=loss,
+        _loss=names[result],
     )
 
 
@@ -133,7 +142,9 @@ def _trace(arguments: Arguments, has_aux: bool) -> tuple[Program, Callable[[list
 
     def outputs(*arrays: Any) -> list[Any]:
         nonlocal structure
-        result, aux = _loss_and_aux(arguments.call(*arrays), has_aux)
+        with watched():
+            returned = arguments.call(*arrays)
+        result, aux = _loss_and_aux(returned, has_aux)
         found, structure = jax.tree.flatten(aux)
         leaves.extend(None if isinstance(x, jax.core.Tracer) else x for x in found)
         return [result, *(x for x in found if isinstance(x, jax.core.Tracer))]
@@ -144,9 +155,8 @@ def _trace(arguments: Arguments, has_aux: bool) -> tuple[Program, Callable[[list
 
     try:
         jaxpr = jax.make_jaxpr(outputs)(*arguments.arrays)
-    except jax.errors.ConcretizationTypeError as error:
-        error.add_note("backprop traces `f` as jit does. Branch with jnp.where or lax.cond.")
-        raise
+    except UNTRACEABLE as error:
+        raise TypeError(hint_for(error)) from error
     return flatten(jaxpr), aux_from
 
 

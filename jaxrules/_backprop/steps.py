@@ -12,6 +12,7 @@ from jaxrules._backprop.chain.lines import Line
 from jaxrules._backprop.chain.working import Working, forward_lines, gradient_line, working_of
 from jaxrules._backprop.graph.equations import Value
 from jaxrules._backprop.graph.nodes import Node
+from jaxrules._backprop.graph.notes import Layer
 from jaxrules._backprop.loops import Inside, look_inside
 from jaxrules._backprop.nonfinite import Birth
 from jaxrules._backprop.recording import Recording
@@ -50,6 +51,15 @@ class Step:
     def cotangent(self) -> Any:
         """The gradient that comes in for `value`. It is None for a result that gets none."""
         return _one_or_all([y.gradient for y in self._call.outputs])
+
+    @property
+    def layer(self) -> str:
+        """The path of the Flax module that made the call, or else the empty string."""
+        return self._layer.path if self._layer else ""
+
+    @property
+    def _layer(self) -> Layer | None:
+        return self._call.node.main.layer
 
     @property
     def origin(self) -> "Step":

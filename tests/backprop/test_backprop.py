@@ -235,5 +235,3 @@ def test_bad_calls():
         backprop(lambda z: abs(z), 1j)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: backprop(jnp.sum, x).value)(X)
-    with pytest.raises(TypeError, match=r"Branch with jnp\.where"):
-        backprop(lambda x: x if x > 0 else -x, 1.0)

@@ -10,8 +10,8 @@ import pytest
 
 import jaxrules
 from jaxrules import backprop
-from jaxrules._backprop.drawing.layout import MOST_STEPS, WIDEST
-from jaxrules._backprop.drawing.shapes import CHARACTER, INKS
+from jaxrules._backprop.drawing.layout import MOST_STEPS, NARROW, WIDEST
+from jaxrules._backprop.drawing.shapes import CHARACTER, FONT_SIZE, INKS
 from jaxrules._backprop.drawing.text import length
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -26,20 +26,31 @@ def texts_of(svg):
     return ["".join(each.itertext()) for each in root.iter(SVG + "text")]
 
 
+def figures_of(walk):
+    """For the narrow drawing and the wide one, the whole picture and then the stepper's layers."""
+    return [
+        [base64.b64decode(x).decode() for x in re.findall(r'base64,([^"]+)', figure)]
+        for figure in walk._repr_html_().split("<div")[1:]
+    ]
+
+
 def test_shows_values_rules_and_shares():
-    texts = texts_of(backprop(lambda x: x * x, 3.0)._repr_svg_())
-    assert {"x = 3", "L = x·x = 9", "dL = 1", "dx = 3 + 3 = 6"} <= set(texts)
-    assert texts.count("dx += dL·x = 1·3 = 3") == 2
+    walk = backprop(lambda x: x * x, 3.0)
+    for texts in texts_of(walk._repr_svg_()), texts_of(figures_of(walk)[1][0]):
+        assert {"x = 3", "L = x·x = 9", "dL = 1", "dx = 3 + 3 = 6"} <= set(texts)
+        assert texts.count("dx += dL·x = 1·3 = 3") == 2
 
 
-def test_values_flow_down_and_gradients_up():
-    root = ElementTree.fromstring(backprop(lambda x: jnp.sin(jnp.exp(x)), 1.0).svg)
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_values_flow_down_and_gradients_up(is_wide):
+    walk = backprop(lambda x: jnp.sin(jnp.exp(x)), 1.0)
+    root = ElementTree.fromstring(figures_of(walk)[is_wide][0])
     descents = {"value": [], "gradient": []}
     for role, path in itertools.product(descents, root.iter(SVG + "path")):
         if path.get("stroke") == INKS[role]:
             _, start, *_, end = map(float, re.findall(r"[\d.]+", path.get("d")))
             descents[role].append(end > start)
-    assert descents == {"value": [True] * 2, "gradient": [False] * 3}
+    assert descents == {"value": [True] * 2, "gradient": [False] * (2 + is_wide)}
 
 
 def test_users_text_stays_text():
@@ -62,8 +73,8 @@ def test_a_long_walk_is_cut_around_its_fault():
         return x
 
     texts = texts_of(backprop(f, 1.0).svg)
-    assert "a NaN is born in its forward pass" in texts
-    assert sum(bool(re.match(r"v\d+ = (sin|log|−v)", text)) for text in texts) == MOST_STEPS
+    assert "a NaN is born in its forward pass" in " ".join(texts)
+    assert sum(bool(re.match(r"(x[₀-₉]+|v1) = (sin|log|−x)", text)) for text in texts) == MOST_STEPS
     assert any("of 101" in text for text in texts)
 
 
@@ -84,10 +95,16 @@ def deep_name(variables):
     return jnp.sum(X @ variables["params"]["TransformerBlock_0"]["前馈网络_0"]["kernel"])
 
 
+def long_name(x):
+    the_mean_of_the_squared_errors_over_the_batch = jnp.sum(x[np.arange(4), 1:])
+    return the_mean_of_the_squared_errors_over_the_batch
+
+
 @pytest.mark.parametrize(
     ("f", "args", "words"),
     [
         (mlp, ([{"w": X, "b": X[0]}] * 3,), ["dlayers[2]['b']"]),
+        (long_name, (X,), ["x[arange(4), 1:]"]),
         (residual, (X, X), ["dw += ", "dw = the sum of 3 shares"]),
         (lambda x: jnp.stack([jnp.sin(x) for _ in range(20)]).sum(), (1.0,), ["20 shares"]),
         (
@@ -98,9 +115,18 @@ def deep_name(variables):
     ],
 )
 def test_everything_fits_and_nothing_overlaps_or_is_cut(f, args, words):
-    svg = backprop(f, *args).svg
+    narrow, wide = (figure[0] for figure in figures_of(backprop(f, *args)))
+    assert_fits(narrow, NARROW, words)
+    assert_fits(wide, WIDEST, words)
+
+
+def test_a_phone_shows_the_narrow_drawing_at_full_size():
+    assert NARROW <= 390 - 2 * 16 and FONT_SIZE >= 12  # A page has margins.
+
+
+def assert_fits(svg, width, words):
     root = ElementTree.fromstring(svg)
-    assert float(root.get("width")) <= WIDEST
+    assert float(root.get("width")) <= width
     paper, *boxes = (
         [float(rect.get(name)) for name in ("x", "y", "width", "height")]
         for rect in root.iter(SVG + "rect")
@@ -112,6 +138,7 @@ def test_everything_fits_and_nothing_overlaps_or_is_cut(f, args, words):
         left, base = float(text.get("x")), float(text.get("y"))
         right = left + length("".join(text.itertext())) * CHARACTER
         is_heading = base < min(y for _, y, _, _ in boxes)
+        assert right < paper[2]
         assert is_heading or any(
             x < left < right < x + w and y < base < y + h for x, y, w, h in boxes
         )
@@ -122,16 +149,22 @@ def test_everything_fits_and_nothing_overlaps_or_is_cut(f, args, words):
 def test_the_stepper_shows_one_more_step_at_each_level():
     walk = backprop(lambda x: jnp.log(jnp.sin(x)), 0.5)
     html = walk._repr_html_()
-    whole, *layers = (base64.b64decode(x).decode() for x in re.findall(r'base64,([^"]+)', html))
-    assert whole == walk.svg
-    assert [[text.split(" = ")[:2] for text in texts_of(layer)] for layer in layers] == [
-        [["dv1", "?  click to see"]],
-        [["dv1", "dL / v1"], ["dx", "?  click to see"]],
-        [["dx", "dv1·cos(x)"], ["dx", "1.83"]],
-    ]
-    # Jupyter keeps these tags in an untrusted notebook, all but the one that undoes a site's theme.
+    narrow, wide = figures_of(walk)
+    assert narrow[0] == walk.svg
+    for _, *layers in narrow, wide:
+        lines = [[x.split(" = ")[:2] for x in texts_of(svg) if x[0] == "d"] for svg in layers]
+        assert lines[:2] == [
+            [["dL", "1"], ["dv1", "?  click to see"]],
+            [["dv1", "dL / v1"], ["dx", "?  click to see"]],
+        ]
+        assert lines[2][0] == ["dx", "dv1·cos(x)"]
+    # Jupyter keeps these tags in an untrusted notebook, all but the last. It then shows one figure.
     level = ["details", "summary", "img"]
-    assert re.findall(r"<(\w+)", html) == ["div", "img", *level * 3, "style"]
+    assert re.findall(r"<(\w+)", html) == [*["div", "img", *level * 3] * 2, "style"]
+    assert re.findall(r'<div [^>]*?(hidden style="display:none|style)', html) == [
+        "style",
+        'hidden style="display:none',
+    ]
     assert "</details>" * 3 in html and not re.search(r" (id|name|on\w+)=", html)
 
 

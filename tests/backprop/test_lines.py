@@ -191,7 +191,7 @@ def test_a_custom_backward_is_not_called_a_derivative():
 @pytest.mark.parametrize(
     ("op", "call", "gradients"),
     [
-        (lambda x, p: jaxrules.linear(M, W, x), "linear(c1, weight, x)", ["dx"]),
+        (lambda x, p: jaxrules.linear(-M, -W, x), "linear(c1, weight, x)", ["dx"]),
         (lambda x, p: jaxrules.linear(x, p), "linear(x, p)", ["dx", "dp"]),
         (lambda x, p: jaxrules.layer_norm(x), "layer_norm(x)", ["dx"]),
         (lambda x, p: jaxrules.layer_norm(p, bias=x), "layer_norm(p, bias=x)", ["dp", "dx"]),
@@ -211,10 +211,10 @@ def test_results_are_numbered_as_they_are_returned():
         return 3 * out.logsumexp[0] + 2 * out.log_probs[0]
 
     step = backprop(f, M).steps[-1]
-    assert "dv1[0] = [2, 0]" in str(step) and "dv1[2] = [3, 0]" in str(step)
+    assert "dout.log_probs = [2, 0]" in str(step) and "dout.logsumexp = [3, 0]" in str(step)
     np.testing.assert_array_equal(step.cotangent[0], [2, 0])
     assert "v2 = v1[2] − v1[1]" in str(
-        backprop(lambda x: (lambda _, b, c: c - b)(*jnp.split(x, 3)).sum(), V)
+        backprop(lambda x: jnp.subtract(*jnp.split(x, 3)[:0:-1]).sum(), V)
     )
 
 

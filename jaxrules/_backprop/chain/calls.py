@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrules._backprop.chain import declared, plain
 from jaxrules._backprop.chain.evaluation import Evaluator, Known
+from jaxrules._backprop.chain.indexing import Lookup, lookup_of
 from jaxrules._backprop.chain.lines import known
 from jaxrules._backprop.graph.equations import Equation, Value
 from jaxrules._backprop.graph.nodes import Node, Use, uses_of
@@ -46,6 +47,7 @@ class StepCall:
     shares: dict[str, Any]
     uses: dict[str, Use]
     options: dict[str, Any]
+    lookup: Lookup | None
 
     @classmethod
     def of(cls, node: Node, recording: Recording, variables: dict[Value, Variable]) -> "StepCall":
@@ -55,7 +57,8 @@ class StepCall:
         options = declared.options_of(node.rule, main, arrays, perturbed) if node.rule else {}
         inputs = {name: variables[value] for name, (value, _) in uses.items()}
         outputs = [variables[y] for y in node.outputs]
-        return cls(node, inputs, outputs, shares, uses, options)
+        names = {x: variables[x].name for x in (*(x for x, _ in uses.values()), *node.outputs)}
+        return cls(node, inputs, outputs, shares, uses, options, lookup_of(node, names))
 
     def as_function(self) -> Term:
         """Without the arguments that the caller left out, and by keyword after such a gap."""

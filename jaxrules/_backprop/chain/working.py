@@ -39,7 +39,7 @@ class Working:
 
 def forward_lines(call: StepCall) -> list[Line]:
     """`v2 = log(v1)`, and for several results a line with the value of each."""
-    formula = call.as_function()
+    formula = call.lookup.forward if call.lookup else call.as_function()
     if len(call.outputs) != 1:
         names = ", ".join(y.name for y in call.outputs)
         return [
@@ -47,7 +47,7 @@ def forward_lines(call: StepCall) -> list[Line]:
             *(Line(y.name, (), y.value) for y in call.outputs),
         ]
     (y,) = call.outputs
-    operator = call.as_operator() if _is_real(call) else None
+    operator = call.as_operator() if _is_real(call) and not call.lookup else None
     if operator is not None and agrees(Evaluator()(operator), y.value, PRODUCTS_PRECISION):
         formula = operator
     return [Line(y.name, (written(formula),), y.value)]
@@ -86,6 +86,8 @@ def working_of(call: StepCall, taken: frozenset[str]) -> Working:
 
 
 def _true_formulas(call: StepCall) -> dict[str, Term]:
+    if call.lookup:
+        return dict.fromkeys(call.shares, call.lookup.backward)
     formulas = call.formulas() if call.shares and _is_real(call) else {}
     checked = {name: _checked(x, call, name) for name, x in formulas.items() if name in call.shares}
     return {name: x for name, x in checked.items() if x is not None}

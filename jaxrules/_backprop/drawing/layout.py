@@ -1,4 +1,7 @@
-"""Places the rows. A graph of any depth keeps one width, as wires that skip run in a margin."""
+"""Places the rows. A graph of any depth keeps one width, as wires that skip run in a margin.
+
+A wide drawing has a step's two cards side by side. A narrow one, for a phone, stacks them.
+"""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -13,7 +16,8 @@ from jaxrules._backprop.variables import Variable
 MOST_STEPS = 30
 WIDEST, MARGIN, BETWEEN, PADDING = 690, 14, 18, 9  # pixels, as are all below
 GAP, STEM, SPINE = 18, 13, 18  # between rows, under a pill, and from a card's edge to its arrow
-LANE, WIDEST_LANES, PILL_RADIUS = 9, 45, 11
+LANE, WIDEST_LANES, PILL_RADIUS, BUTTON = 9, 45, 11, 120
+NARROW, NARROW_MARGIN, NARROW_LANES, STAGGER = 350, 9, 14, 20
 
 Pill = tuple[Box, list[Text]]
 
@@ -35,7 +39,6 @@ class Drawing:
     label: str
     forward: list[str]
     reveals: list[Reveal]  # in the order of the backward pass
-    backward_area: Box
     foot: Box  # free room under the forward column
 
     def svg(self) -> str:
@@ -48,6 +51,7 @@ class _Column:
     left: float
     cells: int
     role: str
+    spine: float  # from a card's left edge to the arrow between it and the next
 
     @property
     def width(self) -> float:
@@ -65,6 +69,14 @@ class _Column:
             elements.append(shapes.card(pill, texts, f"{self.role} pill", PADDING, PILL_RADIUS))
             elements.append(shapes.arrow(stem if self.role == "value" else stem[::-1], self.role))
         return elements
+
+    def wire(self, source: Box, reader: Box, reach: float) -> list[tuple[float, float]]:
+        """A wire runs straight down, or out into the left or the right margin and back."""
+        if not reach:
+            return [(self.left + self.spine, y) for y in (source.bottom, reader.top)]
+        x = source.left if reach < 0 else source.right
+        leaves, enters = source.bottom - 8, reader.top + 8
+        return [(x, leaves), (x + reach, leaves), (x + reach, enters), (x, enters)]
 
     def lines(self, texts: list[Text]) -> list[Text]:
         return [line for text in texts for line in wrapped(text, self.cells)]
@@ -85,7 +97,7 @@ class _Column:
 
 
 def draw(
-    steps: tuple[Step, ...], arguments: list[Variable], focus: Step | None, loss: str
+    steps: tuple[Step, ...], arguments: list[Variable], focus: Step | None, loss: str, is_wide: bool
 ) -> Drawing:
     """A long walk shows only the steps around `focus`, or else those nearest the result."""
     start = 0 if focus is None else max(steps.index(focus) - MOST_STEPS // 2, 0)
@@ -93,57 +105,70 @@ def draw(
     drawn = steps[start : start + MOST_STEPS]
     rows = rows_of(drawn, arguments)
     headings = [
-        [Span("Forward", "value"), Span(": values", "muted")],
-        [Span("Backward", "gradient"), Span(f": dv means ∂{loss}/∂v", "muted")],
+        [Span("Forward:", "value"), Span(" values", "muted")],
+        [Span("Backward:", "gradient"), Span(f" dv means ∂{loss}/∂v", "muted")],
     ]
     notes = [] if steps else ["No gradient passes through any op."]
     if len(drawn) < len(steps):
         notes = [f"{len(drawn)} of {len(steps)} steps are drawn; print() shows all."]
 
-    lanes = _lanes(rows)
+    lanes = _lanes(rows, WIDEST_LANES if is_wide else NARROW_LANES)
     gutter = max(lanes.values(), default=0)
-    left, right = _columns(rows, headings, gutter)
-    width = round(right.left + right.width + gutter + MARGIN)
-    forward = [
-        shapes.words([headings[0], *([Span(note, "muted")] for note in notes)], left.left, 10),
-        shapes.words([headings[1]], right.left, 10),
-    ]
-    top = y = 12.0 + LINE * (1 + len(notes))
+    left, right = _side_by_side(rows, headings, gutter) if is_wide else _staggered(gutter)
+    width = round(right.left + right.width + left.left)
+    titles = [*headings[: 1 if is_wide else 2], *([Span(note, "muted")] for note in notes)]
+    titles = [line for text in titles for line in wrapped(text, left.cells + 5)]
+    forward = [shapes.words(titles, left.left, 10)]
+    forward += [shapes.words(right.lines(headings[1:]), right.left, 10)] * is_wide
+    y = 12.0 + LINE * max(len(titles), len(right.lines(headings[1:])) * is_wide)
 
     boxes: dict[Row, tuple[Box, Box]] = {}
-    reveals = []
-    for above, row in itertools.pairwise([None, *rows]):
-        assert row is not None
-        indent = 2 * SPINE * (above in row.sources)
-        pills = left.pills(row.values, indent), right.pills(row.gradients, indent)
-        tallest = max((box.height for side in pills for box, _ in side), default=0)
-        y += tallest + STEM + 6 if tallest else GAP if above else 6
-        lines = left.lines(row.forward), right.lines(row.backward)
-        height = max(map(len, lines)) * LINE + 10
-        ahead, back = boxes[row] = left.box(y, height), right.box(y, height)
-        y += height
+    bands, reveals, above = [], [], None
+    for layer, group in itertools.groupby(rows, lambda row: row.layer):
+        top = y + 8
+        if layer:
+            title = wrapped([Span(layer, "layer")], left.cells - 3)
+            forward.append(shapes.words(title, left.left + 2 * SPINE, top + 4))
+            y = top + len(title) * LINE
+        for i, row in enumerate(group):
+            indent = 2 * SPINE * (above in row.sources)
+            pills = left.pills(row.values, indent), right.pills(row.gradients * is_wide, indent)
+            tallest = max((box.height for side in pills for box, _ in side), default=0)
+            y += tallest + STEM + 6 if tallest else GAP if above and (i or not layer) else 6
+            lines = left.lines(row.forward), right.lines(row.backward + row.totals * (not is_wide))
+            heights = [len(each) * LINE + 10 for each in lines]
+            if is_wide:
+                ahead, back = left.box(y, max(heights)), right.box(y, max(heights))
+                forward.append(shapes.dotted(ahead.right, back.left, ahead.middle))
+            else:
+                ahead, back = left.box(y, heights[0]), right.box(y + heights[0] + 2, heights[1])
+            boxes[row], y = (ahead, back), back.bottom
 
-        forward += left.card(ahead, lines[0], pills[0], row.faulty == "forward")
-        forward.append(shapes.dotted(ahead.right, back.left, ahead.middle))
-        backward = right.card(back, lines[1], pills[1], row.faulty == "backward")
-        for source, has_share in row.sources.items():
-            reach = 0 if source is above else lanes[source]
-            forward.append(shapes.arrow(_wire(boxes[source][0], ahead, -reach), "value"))
-            wire = _wire(boxes[source][1], back, reach)[::-1]
-            backward += [shapes.arrow(wire, "gradient")] * has_share
-        reveals.append(Reveal(back, row.asks, _question(back, row.asks, right.cells), backward))
+            forward += left.card(ahead, lines[0], pills[0], row.faulty == "forward")
+            backward = right.card(back, lines[1], pills[1], row.faulty == "backward")
+            for source, has_share in row.sources.items():
+                reach = 0 if source is above else lanes[source]
+                forward.append(shapes.arrow(left.wire(boxes[source][0], ahead, -reach), "value"))
+                wire = right.wire(boxes[source][1], back, reach)[::-1]
+                backward += [shapes.arrow(wire, "gradient")] * has_share
+            question = _question(back, row.asks, right.cells)
+            reveals.append(Reveal(back, row.asks, question, backward))
+            above = row
+        if layer:
+            y += 6
+            bands.append(shapes.band(Box(left.left - 5, top, width - 2 * left.left + 10, y - top)))
 
-    area = Box(right.left - 1, top, width - right.left - 4, y + 1 - top)
     foot = left.box(y + STEM, LINE + 4)
-    if rows and start == 0 and drawn[0]._receives:
-        forward += _seed(right.box(foot.top, foot.height), loss)
-    height = round(foot.bottom + 12) if rows else round(top + 10)
+    if above and start == 0 and drawn[0]._receives:
+        seed, elements = _seed(right, boxes[above][1], loss, foot.left + BUTTON)
+        forward, foot = forward + elements, replace(foot, height=seed.bottom - foot.top)
+    height = round(foot.bottom + 12) if rows else round(y + 10)
     paper = shapes.rectangle(Box(0.5, 0.5, width - 1, height - 1), PAPER, "#d1d9e0", 10)
     label = "A backward pass: the values flow down on the left, the gradients up on the right"
-    return Drawing(width, height, label, [paper, *forward], reveals[::-1], area, foot)
+    return Drawing(width, height, label, [paper, *bands, *forward], reveals[::-1], foot)
 
 
-def _columns(rows: list[Row], headings: list[Text], gutter: float) -> tuple[_Column, _Column]:
+def _side_by_side(rows: list[Row], headings: list[Text], gutter: float) -> tuple[_Column, _Column]:
     """The columns are as wide as their lines, or else they divide the room between them."""
     room = int((WIDEST - 2 * (MARGIN + gutter) - BETWEEN - 4 * PADDING) / CHARACTER)
 
@@ -152,13 +177,23 @@ def _columns(rows: list[Row], headings: list[Text], gutter: float) -> tuple[_Col
         return max(*map(length, [heading, *cards]), *in_a_line, 22)
 
     left = wanted(headings[0], [t for r in rows for t in r.forward], [r.values for r in rows])
+    left = max([left, *(len(r.layer) + 3 for r in rows)])
     right = wanted(headings[1], [t for r in rows for t in r.backward], [r.gradients for r in rows])
     left = min(left, max(room - right, round(0.45 * room)))
-    first = _Column(MARGIN + gutter, left, "value")
-    return first, _Column(first.left + first.width + BETWEEN, min(right, room - left), "gradient")
+    first = _Column(MARGIN + gutter, left, "value", SPINE)
+    start = first.left + first.width + BETWEEN
+    return first, _Column(start, min(right, room - left), "gradient", SPINE)
 
 
-def _lanes(rows: list[Row]) -> dict[Row, float]:
+def _staggered(gutter: float) -> tuple[_Column, _Column]:
+    """The columns overlap, but for a strip on each side in which its arrows pass the other."""
+    start = NARROW_MARGIN + gutter
+    cells = int((NARROW - 2 * start - STAGGER - 2 * PADDING) / CHARACTER)
+    first = _Column(start, cells, "value", STAGGER / 2)
+    return first, _Column(start + STAGGER, cells, "gradient", first.width - STAGGER / 2)
+
+
+def _lanes(rows: list[Row], room: float) -> dict[Row, float]:
     """How far out a row's wire runs, if it skips rows. Short wires run innermost."""
     spans = {
         source: (rows.index(source), i)
@@ -171,28 +206,18 @@ def _lanes(rows: list[Row]) -> dict[Row, float]:
         start, end = spans[row]
         busy = {lane for r, lane in lanes.items() if spans[r][0] < end and start < spans[r][1]}
         lanes[row] = min(set(range(len(busy) + 1)) - busy)
-    apart = min(LANE, WIDEST_LANES / (max(lanes.values(), default=0) + 1))
+    apart = min(LANE, room / (max(lanes.values(), default=0) + 1))
     return {row: 6 + LANE + lane * apart for row, lane in lanes.items()}
 
 
-def _wire(source: Box, reader: Box, reach: float) -> list[tuple[float, float]]:
-    """A wire runs straight down, or out into the left or the right margin and back."""
-    if not reach:
-        return [(source.left + SPINE, source.bottom), (reader.left + SPINE, reader.top)]
-    x, leaves, enters = (
-        source.left if reach < 0 else source.right,
-        source.bottom - 8,
-        reader.top + 8,
-    )
-    return [(x, leaves), (x + reach, leaves), (x + reach, enters), (x, enters)]
-
-
-def _seed(place: Box, loss: str) -> list[str]:
+def _seed(column: _Column, last: Box, loss: str, left: float) -> tuple[Box, list[str]]:
+    """The gradient that the walk starts from, under the last card and not beyond `left`."""
     text = [Span(f"d{loss}", "ink"), Span(" = 1", "gradient")]
-    box = replace(place, width=length(text) * CHARACTER + 2 * PADDING)
-    stem = [(box.left + SPINE, box.top), (box.left + SPINE, box.top - STEM + 1)]
-    pill = shapes.card(box, [text], "gradient pill", PADDING, PILL_RADIUS)
-    return [pill, shapes.arrow(stem, "gradient")]
+    ((box, lines),) = column.pills([text], max(left - column.left, 0))
+    x = column.left + column.spine
+    box = replace(box, left=min(x - SPINE, last.right - box.width), top=last.bottom + STEM)
+    pill = shapes.card(box, lines, "gradient pill", PADDING, PILL_RADIUS)
+    return box, [pill, shapes.arrow([(x, box.top), (x, last.bottom + 1)], "gradient")]
 
 
 def _question(box: Box, asks: str, cells: int) -> str:

@@ -20,10 +20,12 @@ class Row:
     forward: list[Text]
     backward: list[Text]
     asks: str  # the gradients that it works out
+    layer: str = ""
     faulty: str = ""  # the side on which a NaN or inf is born
     # The operands that no row above holds, and the gradients of those that have one.
     values: list[Text] = field(default_factory=list)
     gradients: list[Text] = field(default_factory=list)
+    totals: list[Text] = field(default_factory=list)  # those gradients that add up several shares
     sources: dict["Row", bool] = field(default_factory=dict)  # and if a gradient goes back there
 
 
@@ -36,22 +38,23 @@ def rows_of(steps: tuple[Step, ...], arguments: list[Variable]) -> list[Row]:
         for x in dict.fromkeys(inputs.values()):
             gets_share = any(inputs[name] is x for name in step.shares)
             if x not in row_of and x in arguments and x.shares and readers[x] > 1:
-                row_of[x] = _argument_row(x)
+                row_of[x] = _argument_row(x, row.layer)
                 rows.append(row_of[x])
             if x in row_of:
                 row.sources[row_of[x]] = gets_share or row.sources.get(row_of[x], False)
             elif not x.is_number:
                 row.values.append(text_of(Line(x.name, (), x.value), "value", with_size=False))
                 row.gradients += [_gradient_label(x)] * gets_share
+                row.totals += [_gradient_label(x)] * (gets_share and len(x.shares) > 1)
         row.values, row.gradients = _first_few(row.values), _first_few(row.gradients)
         rows.append(row)
         row_of |= dict.fromkeys(step._call.outputs, row)
     return rows
 
 
-def _argument_row(x: Variable) -> Row:
+def _argument_row(x: Variable, layer: str) -> Row:
     value = text_of(Line(x.name, (), x.value), "value")
-    return Row([value], [text_of(gradient_line(x), "gradient")], f"d{x.name}")
+    return Row([value], [text_of(gradient_line(x), "gradient")], f"d{x.name}", layer)
 
 
 def _gradient_label(x: Variable) -> Text:
@@ -67,7 +70,8 @@ def _step_row(step: Step) -> Row:
     backward = _first_few([text_of(line, "gradient") for line in (*sums, *step._working.lines)])
     backward += [[Span(remark, "muted")] for remark in step._working.remarks]
     asks = ", ".join(dict.fromkeys(f"d{step._call.inputs[name].name}" for name in step.shares))
-    row = Row(forward, backward or [[Span("no gradient passes through it", "muted")]], asks)
+    backward = backward or [[Span("no gradient passes through it", "muted")]]
+    row = Row(forward, backward, asks, str(step._layer or ""))
     if step._fault:
         row.faulty = "backward" if step.origin._is_born_backward else "forward"
         texts = row.backward if row.faulty == "backward" else row.forward

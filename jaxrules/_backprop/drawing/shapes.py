@@ -12,16 +12,18 @@ PAPER = "#ffffff"
 INKS = {
     "ink": "#1f2328",
     "muted": "#59636e",
+    "layer": "#424a53",
     "value": "#0550ae",
     "gradient": "#a83c00",
     "fault": "#c4101e",
 }
-_STRONG = ("value", "gradient", "fault")
+_STRONG = ("layer", "value", "gradient", "fault")
 # The fill and the border of a box.
 _BOXES = {
     "value": ("#edf5ff", "#a9cbf5"),
     "gradient": ("#fff4e8", "#f2c194"),
     "fault": ("#ffebe9", INKS["fault"]),
+    "layer": ("#f6f8fa", "#d1d9e0"),
     "muted": (PAPER, "#c5ccd3"),
     "value pill": (PAPER, "#6ba3e8"),
     "gradient pill": (PAPER, "#e2914a"),
@@ -85,6 +87,10 @@ def words(lines: list[Text], left: float, top: float) -> str:
         y = top + (i + 0.75) * LINE
         elements.append(f'<text x="{left:.1f}" y="{y:.1f}" xml:space="preserve">{spans}</text>')
     return "".join(elements)
+
+
+def band(box: Box) -> str:
+    return rectangle(box, *_BOXES["layer"], 8)
 
 
 def card(box: Box, lines: list[Text], kind: str, padding: float, radius: float = 6) -> str:

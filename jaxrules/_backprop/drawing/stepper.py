@@ -1,22 +1,25 @@
 """The drawing as HTML that steps through the backward pass, with no script.
 
-It is the whole picture, and over it nested `<details>`. The outermost blanks the backward column,
-and each further one, whose summary lies over a card, paints that card back. Images, `<details>` and
-inline positions are what Jupyter leaves of an untrusted notebook, and a viewer that strips even
-those styles still shows the picture. Nothing has an id, so a page may hold any number of walks.
+It is the whole picture, and over it nested `<details>`. The outermost covers it with the forward
+pass alone, and each further one, whose summary lies over a card, paints that card back. Images,
+`<details>` and inline positions are what Jupyter leaves of an untrusted notebook, and a viewer that
+strips even those styles still shows the picture. Nothing has an id, so a page may hold any number
+of walks. The narrow drawing fits anywhere, so it is the one that needs no style sheet.
 """
 
 import base64
 
 from jaxrules._backprop.drawing import shapes
 from jaxrules._backprop.drawing.layout import Drawing
-from jaxrules._backprop.drawing.shapes import INKS, PAPER, Box, escaped
+from jaxrules._backprop.drawing.shapes import INKS, Box, escaped
 
 _BARE = "margin:0;padding:0;border:0;box-shadow:none;background:transparent"
-# A site's theme may give every summary an icon.
+# A site's theme may give every summary an icon. A window with room gets the wide drawing.
 _STYLE = (
     "<style>.jaxrules-walk summary::before,.jaxrules-walk summary::after"
-    "{display:none!important}</style>"
+    "{display:none!important}@media(min-width:720px){"
+    "div.jaxrules-walk{display:none!important}div.jaxrules-walk[hidden]{display:block!important}"
+    "}</style>"
 )
 _BUTTON = (
     f"display:list-item;color:{INKS['ink']};"
@@ -25,19 +28,23 @@ _BUTTON = (
 )
 
 
-def as_html(drawing: Drawing) -> str:
+def as_html(narrow: Drawing, wide: Drawing) -> str:
+    return _figure(narrow, is_hidden=False) + _figure(wide, is_hidden=True) + _STYLE
+
+
+def _figure(drawing: Drawing, is_hidden: bool) -> str:
     picture = _image(drawing.svg(), drawing.label, "display:block")
-    return (
-        f'<div class="jaxrules-walk" style="position:relative;padding:0;width:{drawing.width}px;'
-        f'max-width:100%">{picture}{_steps(drawing) if drawing.reveals else ""}</div>{_STYLE}'
-    )
+    style = f"position:relative;padding:0;width:{drawing.width}px;max-width:100%"
+    attributes = f'hidden style="display:none;{style}"' if is_hidden else f'style="{style}"'
+    steps = _steps(drawing) if drawing.reveals else ""
+    return f'<div class="jaxrules-walk" {attributes}>{picture}{steps}</div>'
 
 
 def _steps(drawing: Drawing) -> str:
     reveals = drawing.reveals
     questions = [*(each.question for each in reveals), ""]
     summaries = [f'<summary style="{_at(drawing.foot, drawing)};{_BUTTON}">Step through</summary>']
-    layers = [[shapes.rectangle(drawing.backward_area, PAPER, radius=0)]]
+    layers = [drawing.forward]
     for each in reveals:
         box, title = each.box, escaped(f"Show or hide {each.asks or 'this step'}")
         size = f"width:{box.width / drawing.width:.2%};height:{box.height / drawing.height:.2%}"

@@ -19,6 +19,7 @@ Text = list[Span]  # in pieces, before each of which a line may break
 
 # The places to break a piece that is too long, from best to worst.
 _BREAKS = (
+    r"(?<=,) (?![^\[]*\])| (?=[+−/@] )(?![^(]*\))|(?<=\])(?=\.add\()",  # outside inner brackets
     r"(?<=,) | (?=[+−/@] )",
     r" ",
     r"(?<=[·(])",

@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxrules._backprop.graph.equations import Equation, Program, Value, rule_of
+from jaxrules._backprop.graph.equations import Equation, Indexing, Program, Value, rule_of
+from jaxrules._core.dtypes import is_float
 from jaxrules._core.jaxprs import called_jaxpr, name_of
 from jaxrules._core.op import Op
 
@@ -36,6 +37,16 @@ class Node:
         return None if "transpose(" in str(source.source_info.name_stack) else rule_of(source)
 
     @property
+    def indexing(self) -> Indexing | None:
+        """What it indexes, if that is all it does. Under `jvp` it also indexes a tangent."""
+        indexing = self.main.indexing
+        if indexing is None:
+            return None
+        made = {y for each in self.equations for y in each.outputs}
+        read = {x for each in self.equations for x in each.inputs if not x.is_literal} - made
+        return None if any(is_float(x.type) for x in read - {indexing.array}) else indexing
+
+    @property
     def name(self) -> str:
         source = self.main.source
         if rule := rule_of(source):
@@ -52,6 +63,11 @@ class Node:
 
     def operands(self) -> dict[str, Use]:
         """What the node reads from outside, by parameter name. Inner literals are left out."""
+        if indexing := self.indexing:
+            arrays = [x for x in indexing.items if isinstance(x, Value)]
+            keys = ["index"] if len(arrays) == 1 else [f"index {i}" for i in range(len(arrays))]
+            indices = {key: (x, 0) for key, x in zip(keys, arrays, strict=True)}
+            return {"x": (indexing.array, 0), **indices}
         main = self.main
         made = {value for each in self.equations for value in each.outputs}
         outside = dict.fromkeys(
@@ -125,6 +141,10 @@ def with_outputs(nodes: list[Node], program: Program) -> list[Node]:
 
 def _continues(group: list[Equation], equation: Equation) -> bool:
     first = group[0]
+    if first.indexing or equation.indexing:
+        return first.indexing is equation.indexing
+    if equation.layer is not first.layer:
+        return False
     if equation.call is not first.call or equation.site.outside != first.site.outside:
         return False
     if not first.site.outside or (rule_of(equation.source) and Node(group).rule):

@@ -21,9 +21,9 @@ from jaxrules._core.rule import Rule
 
 Frame = tuple[CodeType, int]  # the code, and the offset of the running instruction
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
-_PACKAGE = os.path.dirname(jaxrules.__file__) + os.sep
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), _PACKAGE)
+JAX = os.path.dirname(jax.__file__) + os.sep
+PACKAGE = os.path.dirname(jaxrules.__file__) + os.sep
+_INSTALLED = (sysconfig.get_path("stdlib"), JAX, PACKAGE, "<frozen ")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Site:
     @property
     def location(self) -> str:
         """`file:line` in the user's own code."""
-        own = (frame for frame in self.outside if not frame[0].co_filename.startswith(_INSTALLED))
+        own = (frame for frame in self.outside if is_users_file(frame[0].co_filename))
         return next(map(_file_and_line, own), "")
 
     @property
@@ -70,13 +70,20 @@ class Site:
         return next(map(_file_and_line, self.outside), "")
 
 
+@functools.cache
+def is_users_file(path: str) -> bool:
+    """Whether it is neither Python's own nor an installed package's."""
+    folders = path.split(os.sep)
+    return not (path.startswith(_INSTALLED) or {"site-packages", "dist-packages"} & set(folders))
+
+
 def _file_and_line(frame: Frame) -> str:
     code, offset = frame
     line = next((n for start, end, n in code.co_lines() if start <= offset < end), 0)
-    return f"{_file_name(code.co_filename)}:{line}"
+    return f"{file_name(code.co_filename)}:{line}"
 
 
-def _file_name(path: str) -> str:
+def file_name(path: str) -> str:
     """A cell runs from a temporary file, which IPython knows by a name such as `In[3]`."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell.compile.format_code_name(path) if shell else None
@@ -85,7 +92,7 @@ def _file_name(path: str) -> str:
 
 def is_defined_in_jax(source_info: str | None) -> bool:
     """`source_info` is a jaxpr's `name at file:line`."""
-    return f" at {_JAX}" in (source_info or "")
+    return f" at {JAX}" in (source_info or "")
 
 
 def _library_frames(codes: Sequence[CodeType]) -> int:
@@ -95,10 +102,10 @@ def _library_frames(codes: Sequence[CodeType]) -> int:
     """
     entry_points, within = _entry_points(), 0
     for i, code in enumerate(codes):
-        if not code.co_filename.startswith((_JAX, _PACKAGE)):
+        if not code.co_filename.startswith((JAX, PACKAGE)):
             break
         within = i + 1 if code in entry_points else within
-    beyond = (i for i in range(within, len(codes)) if not codes[i].co_filename.startswith(_JAX))
+    beyond = (i for i in range(within, len(codes)) if not codes[i].co_filename.startswith(JAX))
     return next(beyond, len(codes))
 
 
@@ -109,9 +116,9 @@ def _entry_points() -> set[CodeType]:
 
 
 def _public_name(code: CodeType) -> str | None:
-    if not code.co_filename.startswith(_JAX):
+    if not code.co_filename.startswith(JAX):
         return None
-    folder = code.co_filename.removeprefix(_JAX).removeprefix("_src" + os.sep).split(os.sep)[0]
+    folder = code.co_filename.removeprefix(JAX).removeprefix("_src" + os.sep).split(os.sep)[0]
     name = code.co_name.lstrip("_")
     if folder == "numpy" and name in ("getitem", "rewriting_take"):
         return "index"
