@@ -160,8 +160,10 @@ def draw(
 
     foot = left.box(y + STEM, LINE + 4)
     if above and start == 0 and drawn[0]._receives:
-        seed, elements = _seed(right, boxes[above][1], loss, foot.left + BUTTON)
-        forward, foot = forward + elements, replace(foot, height=seed.bottom - foot.top)
+        seed, elements = _seed(right, boxes[above][1], loss)
+        forward += elements
+        if seed.left < foot.left + BUTTON or seed.bottom > foot.bottom:  # The name is long.
+            foot = replace(foot, top=seed.bottom + 6)
     height = round(foot.bottom + 12) if rows else round(y + 10)
     paper = shapes.rectangle(Box(0.5, 0.5, width - 1, height - 1), PAPER, "#d1d9e0", 10)
     label = "A backward pass: the values flow down on the left, the gradients up on the right"
@@ -210,10 +212,10 @@ def _lanes(rows: list[Row], room: float) -> dict[Row, float]:
     return {row: 6 + LANE + lane * apart for row, lane in lanes.items()}
 
 
-def _seed(column: _Column, last: Box, loss: str, left: float) -> tuple[Box, list[str]]:
-    """The gradient that the walk starts from, under the last card and not beyond `left`."""
+def _seed(column: _Column, last: Box, loss: str) -> tuple[Box, list[str]]:
+    """The gradient that the walk starts from, under the last card."""
     text = [Span(f"d{loss}", "ink"), Span(" = 1", "gradient")]
-    ((box, lines),) = column.pills([text], max(left - column.left, 0))
+    ((box, lines),) = column.pills([text], 0)
     x = column.left + column.spine
     box = replace(box, left=min(x - SPINE, last.right - box.width), top=last.bottom + STEM)
     pill = shapes.card(box, lines, "gradient pill", PADDING, PILL_RADIUS)

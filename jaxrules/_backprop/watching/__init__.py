@@ -73,11 +73,12 @@ class _Watcher:
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
-        is_subscript = code.co_name == "_getitem" and code.co_filename.startswith(JAX)
-        if is_subscript or code.co_filename.startswith(_CLOSED):
-            self._is_closed = True
-            is_open = is_subscript and open_subscript(*frame.f_locals.values())
-            self._calls.append(_Call(frame, None, {}, is_open))
+        if code.co_name == "_getitem" and code.co_filename.startswith(JAX):
+            array, index, *_ = frame.f_locals.values()
+            self._close(frame, needs_end=open_subscript(array, index))
+            return
+        if code.co_filename.startswith(_CLOSED):
+            self._close(frame, needs_end=False)
             return
         is_users = bool(code.co_flags & inspect.CO_OPTIMIZED) and _is_users(frame)
         if not is_users and code.co_name != "__call__":
@@ -88,6 +89,11 @@ class _Watcher:
         if layer := self._layer(call):
             call.needs_end = True
             leave(layer)
+
+    def _close(self, frame: FrameType, needs_end: bool) -> None:
+        """Nothing is watched until this call returns."""
+        self._is_closed = True
+        self._calls.append(_Call(frame, None, {}, needs_end))
 
     def _layer(self, call: _Call) -> Layer | None:
         code = call.frame.f_code
