@@ -34,6 +34,7 @@ class Evidence:
     tolerance: float
     backward: WidePass | None
     truth: WidePass
+    is_stopped: bool  # whether a `stop_gradient` cuts the leaf off from the outputs
 
     def matches(self, other: np.ndarray) -> bool:
         """Whether `other` is the wrong gradient, wherever it is known."""
@@ -59,8 +60,11 @@ def _not_finite(e: Evidence) -> Iterator[str]:
 
 
 def _zeros(e: Evidence) -> Iterator[str]:
-    if not e.actual.any():
-        yield "the gradient is all zeros. Look for a stop_gradient, or a backward that returns None"
+    if e.actual.any():
+        return
+    if e.is_stopped:
+        yield "the gradient is all zeros, because a stop_gradient cuts this argument off"
+    yield "the gradient is all zeros. Does a backward return zeros or None for it?"
 
 
 def _cotangent(e: Evidence) -> Iterator[str]:
@@ -135,7 +139,9 @@ def _extent(e: Evidence) -> str:
     if not e.actual[e.wrong].any():
         return f"zeros in {extent}. Look for a mask or a slice that drops too much"
     error = relative_error(e.actual, e.expected)
-    size = f"{extent} differ, by up to {error:.2g} of the largest"
+    size = f"{extent} differ, by up to {error:.2g} times the largest true entry"
+    if e.actual.size == 1:
+        size = f"it is off by {error:.2g} times the true gradient"
     if error < EARLY_STOP and e.backward is not None and e.backward.has_loops:
         return f"none was found: {size}"
     if e.wrong.sum() * 10 <= known.sum():

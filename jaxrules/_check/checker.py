@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrules._check import arguments, intent, passes, tolerances, widening
+from jaxrules._check import arguments, intent, passes, stops, tolerances, widening
 from jaxrules._check.arguments import Arguments, Function
 from jaxrules._check.causes import blame_error
 from jaxrules._check.point import Point, random_factors
@@ -117,6 +117,7 @@ class Checker:
             truth,
             own_forward=None if self._reference is None else lambda: self._bare(floats, others, dy),
             has_steps=self._has_steps,
+            is_stopped=lambda i: self._jaxpr is not None and stops.is_stopped(self._jaxpr, i),
             dtype=dtype,
             tolerance=max(rounding, self._rtol or 0),
             rtol=self._rtol,

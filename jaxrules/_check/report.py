@@ -30,7 +30,7 @@ class Failure:
         where = f" at {list(self.index)}" if self.index else ""
         values = ""
         if self.actual is not None and self.expected is not None:
-            values = f"{where}: got {self.actual:.8g}, expected {self.expected:.8g}"
+            values = f"{where}: got {self.actual:z.8g}, expected {self.expected:z.8g}"
         return f"{self.argument}{self.path}{values}\n  Likely cause: {self.cause}"
 
 

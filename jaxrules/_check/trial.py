@@ -30,6 +30,7 @@ class Trial:
     truth: WidePass  # the reference, or the bare forward, and JAX's derivative of it
     own_forward: Callable[[], WidePass] | None  # if `truth` is a reference, builds the bare forward
     has_steps: bool  # whether the forward rounds or takes a sign
+    is_stopped: Callable[[int], bool]  # whether a `stop_gradient` cuts that leaf off
     dtype: np.dtype  # the narrowest float in the arguments and the forward
     tolerance: float  # for the run in the arguments' own dtypes
     rtol: float | None  # the caller's, for the formula
@@ -205,7 +206,16 @@ class Trial:
             tolerance = max(tolerances.of_dtype(self._precision), self.rtol or 0)
             self._suggest_rtol(actual, expected)
         evidence = Evidence(
-            self.leaves, i, point, actual, expected, error > 0, tolerance, self.formula, self.truth
+            self.leaves,
+            i,
+            point,
+            actual,
+            expected,
+            error > 0,
+            tolerance,
+            self.formula,
+            self.truth,
+            self.is_stopped(i),
         )
         if (
             self.advises

@@ -153,6 +153,41 @@ def test_plain_jax_with_a_stray_stop_gradient_or_a_nan_behind_where():
     assert "NaN in 1 of 3" in only_failure(check(lambda x: jnp.where(x > 0, x**0.5, 0), x)).cause
 
 
+unwritten = Rule(lambda x: jnp.sin(lax.stop_gradient(x)), lambda dy: 0 * dy)
+
+
+def stopped_in_a_loop(x):
+    return lax.scan(lambda total, each: (total + lax.stop_gradient(each), None), 0.0, x)[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "is_blamed"),
+    [
+        (lambda x: jnp.sin(lax.stop_gradient(x)), True),
+        (jax.jit(lambda x: sine()(lax.stop_gradient(x))), True),
+        (stopped_in_a_loop, True),
+        (sine(0), False),
+        (unwritten, False),
+        (lambda x: sine(0)(x - lax.stop_gradient(x.max())), False),
+    ],
+    ids=["plain", "in jit", "in a loop", "none", "in a rule's forward", "on one path of two"],
+)
+def test_zeros_are_blamed_on_a_stop_gradient_only_if_one_causes_them(f, is_blamed):
+    cause = only_failure(check(f, normal(3))).cause
+    assert "all zeros" in cause and ("stop_gradient" in cause) == is_blamed
+
+
+def test_each_argument_has_its_own_cause_of_zeros():
+    a, b = check(lambda a, b: sine(0)(a) * lax.stop_gradient(b), 1.0, 2.0).failures
+    assert "backward return zeros" in a.cause and "stop_gradient" in b.cause
+
+
+def test_a_wrong_number_is_described_without_a_count_or_a_negative_zero():
+    shifted = custom(lambda x: x**2, lambda dy, x: (dy * (2 * x + 0.246),))
+    assert only_failure(check(shifted, 1.0)).cause.endswith("off by 0.12 times the true gradient")
+    assert "got 0," in str(check(sine(0), 1.0))
+
+
 def cube_root(x):
     """By bisection, through which autodiff sees a constant."""
 
