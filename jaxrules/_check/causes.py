@@ -137,7 +137,7 @@ def _extent(e: Evidence) -> str:
     known = np.isfinite(e.expected)
     extent = count_of(e.wrong[known]) + ("" if known.all() else " measured")
     if not e.actual[e.wrong].any():
-        return f"zeros in {extent}. Look for a mask or a slice that drops too much"
+        return f"zeros in {extent}. Look for entries left unwritten, or a mask that drops too much"
     error = relative_error(e.actual, e.expected)
     size = f"{extent} differ, by up to {error:.2g} times the largest true entry"
     if e.actual.size == 1:

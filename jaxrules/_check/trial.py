@@ -194,7 +194,7 @@ class Trial:
         allowed = self._allowed(up, doubt)
         if (errors(down, up) > allowed).any() or not abs(np.sum(actual - up)) > allowed.sum():
             return None
-        cause = "tied entries' shares do not add up to the gradient. Divide by their count"
+        cause = "tied entries' gradients do not add up to the total. Divide by their count"
         leaf = self.leaves[i]
         return _failure(leaf.argument, leaf.path, cause, actual, up, errors(actual, up))
 
