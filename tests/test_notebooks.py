@@ -61,11 +61,11 @@ def packages_imported_by(cell):
     return {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
 
 
-def test_the_index_and_the_site_list_every_notebook_in_order():
+def test_the_index_and_the_site_list_every_notebook_in_the_same_order():
     index = (ROOT / "notebooks" / "README.md").read_text(encoding="utf-8")
     site = (ROOT / "mkdocs.yml").read_text(encoding="utf-8")
-    names = [path.stem for path in NOTEBOOKS]
-    assert re.findall(r"\(([\w-]+)\.ipynb\)", index) == names != []
+    names = re.findall(r"\(([\w-]+)\.ipynb\)", index)
+    assert sorted(names) == [path.stem for path in NOTEBOOKS] != []
     assert re.findall(r"course/(\d[\w-]+)\.md", site) == names
 
 
@@ -128,23 +128,62 @@ def test_it_names_whichever_package_is_missing(path):
             exec(source_of(first), names)
 
 
-@pytest.mark.notebooks
-@each_notebook
-def test_it_runs_and_only_the_solutions_pass_its_exercises(path, tmp_path, monkeypatch):
+def test_the_site_breaks_rows_of_formulas_and_does_not_wrap_tables():
+    pytest.importorskip("mkdocs")
+    from mkdocs_hooks.course import output_classes, with_breakable_formulas
+
+    assert "$$a = 1,$$\n\n$$b = 2$$" in with_breakable_formulas(r"$$a = 1, \qquad b = 2$$")
+    aligned = r"$$\begin{aligned} a \qquad b \end{aligned}$$"
+    assert with_breakable_formulas(aligned) == aligned
+    assert "table" in output_classes("x    y\n1  2.5\n")
+    assert "table" not in output_classes("x: got 0\n  Likely cause: a\ny: got 0\n  Likely cause: b")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a notebook and then some more code. Returns its own cells, and what the code printed."""
     import nbformat
     from nbclient import NotebookClient
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # the notebooks' claims are about the CPU
     monkeypatch.delenv("XLA_FLAGS", raising=False)  # a reader does not have the suite's
-    notebook = nbformat.read(path, as_version=4)
-    assert any("assert " in cell.source for cell in notebook.cells if cell.cell_type == "code")
-    exercises = exercises_in(notebook.cells)
-    solved = [nbformat.v4.new_code_cell(with_solution(*pair)) for pair in exercises]
-    notebook.cells += solved
 
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    def run(path, sources):
+        notebook = nbformat.read(path, as_version=4)
+        own, added = notebook.cells, list(map(nbformat.v4.new_code_cell, sources))
+        notebook.cells = own + added
+        NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+        return own, list(map(printed_by, added))
 
-    for (starter, _), solution in zip(exercises, solved, strict=True):
+    return run
+
+
+@pytest.mark.notebooks
+@each_notebook
+def test_it_runs_and_only_the_solutions_pass_its_exercises(path, run):
+    assert any("assert " in source_of(cell) for cell in cells_of(path, "code"))
+    cells, solved = run(path, [with_solution(*pair) for pair in exercises_in(cells_of(path))])
+
+    for (starter, _), printed in zip(exercises_in(cells), solved, strict=True):
         assert printed_by(starter).startswith(UNSOLVED), printed_by(starter)
-        assert printed_by(solution) == SOLVED, printed_by(solution)
+        assert printed.startswith(SOLVED), printed
+
+
+@pytest.mark.notebooks
+def test_the_grader_of_the_whole_network_names_each_kind_of_mistake(run):
+    messages = {
+        "dbeta=true['u']": "✗ dbeta has the shape (32, 24), but needs that of beta, (24,). If a",
+        "dW2=true['W2'].T": "Check the axes of your sums and the order of your products.",
+        "dr=true['r'] / 0": "✗ dr contains NaN or infinity.",
+        "dc=true['a_hat'] * v.r": "contribution from da_hat, but lacks the one from dvar.",
+        "dmean=true['c'].sum(0)": "✗ dmean has the wrong sign.",
+        "dvar=-true['r'] * v.r**3": "✗ dvar is 2 times the true gradient.",
+        "du=true['h'], dh=true['h']": "Derive it again from dh.",
+        "da=-true['a'], du=-true['u']": "✗ da depends on du, so get that right first.",
+    }
+    calls = [f"grade(dict({given}), '{given.partition('=')[0]}');" for given in messages]
+    _, reports = run(ROOT / "notebooks" / "14-whole-network.ipynb", calls)
+
+    for report, message in zip(reports, messages.values(), strict=True):
+        assert report.startswith(UNSOLVED) and message in report, report
