@@ -8,6 +8,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 from nbconvert import MarkdownExporter
+from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 
 HERE = Path(__file__).parent
 NOTEBOOKS = HERE.parent / "notebooks"
@@ -20,6 +21,9 @@ FROM_THE_MANUAL = {
     r"\]\(\.\./notebooks/README\.md": "](course/README.md",
 }
 
+# A displayed line of formulas that are set apart by `\qquad`, which can break between them.
+ROW_OF_FORMULAS = re.compile(r"^\$\$(?!.*\\begin)(.*\\qquad.*)\$\$$", re.M)
+
 
 def on_config(config: MkDocsConfig) -> None:
     config.extra_css.append(STYLES)
@@ -28,6 +32,10 @@ def on_config(config: MkDocsConfig) -> None:
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
     exporter = MarkdownExporter(template_file=str(HERE / "course.md.j2"))
+    # A slow cell's output is stored in pieces, which would cut a printed table apart.
+    exporter.register_preprocessor(CoalesceStreamsPreprocessor, enabled=True)
+    exporter.register_filter("with_breakable_formulas", with_breakable_formulas)
+    exporter.register_filter("output_classes", output_classes)
     contents: dict[str, str | bytes] = {
         STYLES: (HERE / "course.css").read_bytes(),
         "course/README.md": (NOTEBOOKS / "README.md").read_text("utf-8"),
@@ -40,6 +48,22 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         contents |= {f"course/{name}": data for name, data in resources["outputs"].items()}
     for uri, content in contents.items():
         files.append(File.generated(config, uri, content=content))
+
+
+def with_breakable_formulas(markdown: str) -> str:
+    """MathJax cannot break a line, so on a phone the later formulas of a row would be hidden."""
+
+    def split(row: re.Match[str]) -> str:
+        formulas = "".join(f"$${each.strip()}$$\n\n" for each in row[1].split(r"\qquad"))
+        return f'<div class="notebook-formulas" markdown="1">\n\n{formulas}</div>'
+
+    return ROW_OF_FORMULAS.sub(split, markdown)
+
+
+def output_classes(text: str) -> str:
+    """Columns that are aligned with spaces must scroll, and sentences should wrap."""
+    is_table = len(re.findall(r"^.*\S  +\S", text, re.M)) > 1
+    return "notebook-output notebook-table" if is_table else "notebook-output"
 
 
 def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
