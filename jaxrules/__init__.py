@@ -35,7 +35,6 @@ from jaxrules._ops.embedding import embedding
 from jaxrules._ops.experts import grouped_linear
 from jaxrules._ops.gates import geglu, skip_gate, swiglu
 from jaxrules._ops.indexing import pick
-from jaxrules._ops.lengths import cosine_similarity, l2_norm, normalize
 from jaxrules._ops.linear_cross_entropy import linear_cross_entropy_loss
 from jaxrules._ops.linear_log_probs import linear_log_probs
 from jaxrules._ops.losses import huber_loss, l1_loss, mse_loss
@@ -49,6 +48,7 @@ from jaxrules._ops.rope import rope
 from jaxrules._ops.softmax import entropy, log_softmax, logsumexp, softmax
 from jaxrules._ops.solvers import fixed_point
 from jaxrules._ops.surrogates import clip_gradient, fake_quantize, scale_gradient, straight_through
+from jaxrules._ops.vector_norms import cosine_similarity, l2_norm, normalize
 from jaxrules._rewrite import rewrite
 
 __version__ = "0.1.0"

@@ -8,7 +8,6 @@ from jaxrules._textbook import (
     gates,
     head,
     layers,
-    lengths,
     losses,
     matrices,
     norms,
@@ -18,6 +17,7 @@ from jaxrules._textbook import (
     softmax,
     solvers,
     surrogates,
+    vector_norms,
 )
 from jaxrules._textbook.page import Family, Page
 
@@ -30,7 +30,7 @@ FAMILIES: tuple[Family, ...] = (
     gates.family,
     softmax.family,
     losses.family,
-    lengths.family,
+    vector_norms.family,
     norms.family,
     layers.family,
     attention.family,

@@ -16,8 +16,8 @@ from jaxrules._textbook.signs import (
 
 family = Family(
     "Activations",
-    "Each acts on every entry alone, so its backward multiplies by its slope. The hard part is to "
-    "keep that slope's digits where it is tiny.",
+    "An activation acts on each entry separately, so its backward pass multiplies by its "
+    "derivative. The hard part is to keep that derivative accurate where it is tiny.",
 )
 
 SIGMOID_TAIL = """In float32 the sigmoid rounds to 1 above 17, and one minus it to 0. The op uses

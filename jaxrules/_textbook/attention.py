@@ -5,7 +5,8 @@ from jaxrules._textbook.signs import Array, Results, cos, row_sum, sin, softmax,
 
 family = Family(
     "Attention",
-    "Nothing new is needed: these are products and a softmax, run in reverse order.",
+    "Attention consists of matrix products and a softmax, so its backward pass applies their "
+    "rules in reverse order.",
 )
 
 

@@ -2,8 +2,8 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, entries, indicator
 
 family = Family(
-    "Experts",
-    "Each row meets only one of several matrices. So does its gradient.",
+    "Mixture of experts",
+    "Each row is multiplied by only one of several weight matrices, and so is its gradient.",
 )
 
 

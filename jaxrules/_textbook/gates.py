@@ -4,8 +4,9 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, normal_cdf, normal_pdf, sigmoid
 
 family = Family(
-    "Gates",
-    "One array decides how much of another gets through. The product rule meets an activation.",
+    "Gated units",
+    "One array decides how much of another gets through. The backward pass combines the product "
+    "rule with the derivative of an activation.",
 )
 
 _GATE_AND_UP = """

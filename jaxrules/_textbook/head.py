@@ -14,9 +14,10 @@ from jaxrules._textbook.softmax import (
 )
 
 family = Family(
-    "A language model's head",
-    "A linear layer and a loss as one op. The logits of all tokens can outweigh the rest of a "
-    "model, and these never hold them at once.",
+    "Fused language model heads",
+    "These ops fuse a language model's output layer with its loss. The logits of all tokens can "
+    "take more memory than the rest of the model, so the ops compute them for one chunk of tokens "
+    "at a time.",
 )
 
 _SIZES = "There are $N$ tokens, $D$ features and $K$ classes: the vocabulary."

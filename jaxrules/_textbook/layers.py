@@ -2,9 +2,9 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, argmax, entries, indicator
 
 family = Family(
-    "Layers",
-    "These copy, drop or reuse entries. A gradient goes back to where its entry came from, and an "
-    "entry that was used several times gets the sum.",
+    "Convolution and other layers",
+    "These layers copy, drop or reuse entries. A gradient goes back to where its entry came from, "
+    "and an entry that was used several times gets the sum.",
 )
 
 _WINDOWS = """Take one channel along one axis. There are $n$ inputs and $m$ windows of $k$ entries.

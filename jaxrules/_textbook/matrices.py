@@ -3,9 +3,9 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, entries, log, sqrt
 
 family = Family(
-    "Matrices",
-    "Eigenvectors have no derivative where two eigenvalues meet, so autodiff gives NaN there. A "
-    "function of the whole matrix is smooth all the same.",
+    "Matrix functions",
+    "Eigenvectors have no derivative where two eigenvalues are equal, so autodiff gives NaN "
+    "there. A function of the whole matrix is smooth all the same.",
 )
 
 _SIZES = "The matrix has $D$ rows and columns."

@@ -1,4 +1,3 @@
-from jaxrules._textbook.lengths import RESCALED
 from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import (
     Array,
@@ -9,11 +8,13 @@ from jaxrules._textbook.signs import (
     row_mean,
     sqrt,
 )
+from jaxrules._textbook.vector_norms import RESCALED
 
 family = Family(
-    "Norms",
-    "Each divides by a statistic of its own input, so a gradient has a direct path and paths "
-    "through the statistics. They differ mostly in what is averaged together.",
+    "Normalization layers",
+    "Each layer divides by a statistic of its own input, so the gradient has a direct path and "
+    "paths through the statistics. The layers differ mostly in which entries are averaged "
+    "together.",
 )
 
 _ROWS = "There are $N$ rows, such as tokens, of $D$ features."

@@ -2,7 +2,7 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, batch_sum
 
 family = Family(
-    "Products",
+    "Matrix products",
     "An input now reaches the loss through many outputs, and the chain rule adds up all the paths.",
 )
 

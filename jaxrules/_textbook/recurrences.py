@@ -4,7 +4,7 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, entries, exp, indicator, log, softmax, total
 
 family = Family(
-    "Recurrences",
+    "Recurrences and CTC",
     "The gradient of a recurrence is a recurrence too, which runs from the last step to the first.",
 )
 

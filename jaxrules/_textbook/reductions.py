@@ -3,8 +3,8 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, entries, indicator, largest, smallest, total
 
 family = Family(
-    "Reductions",
-    "Many entries become one, so the backward pass shares one gradient out among many.",
+    "Reductions and indexing",
+    "Many entries become one, so the backward pass distributes one gradient over many entries.",
 )
 
 ALONG_AN_AXIS = (

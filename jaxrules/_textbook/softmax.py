@@ -2,9 +2,9 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, exp, log, softmax, total
 
 family = Family(
-    "The softmax family",
-    "Every output of a row depends on every input of it. The Jacobian is a full matrix, but it has "
-    "so much structure that no backward pass builds it.",
+    "Softmax and entropy",
+    "Every output of a row depends on every input of that row. The Jacobian is a full matrix, but "
+    "it has so much structure that no backward pass builds it.",
 )
 
 _ROW = "The vector has $K$ classes. With more axes, each row along `axis` is such a vector."

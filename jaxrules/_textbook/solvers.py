@@ -3,7 +3,7 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, entries, indicator
 
 family = Family(
-    "Solvers",
+    "Fixed points",
     "A solution depends on its equation, and not on the steps that found it. So the backward pass "
     "differentiates the equation.",
 )

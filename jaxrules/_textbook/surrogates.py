@@ -4,8 +4,8 @@ from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import Array, Results, clip, indicator, total
 
 family = Family(
-    "Gradients on purpose",
-    "The true derivative of these is useless or unwanted, so the gradient is stated and not "
+    "Surrogate gradients",
+    "The true derivative of these ops is useless or unwanted, so their gradient is chosen and not "
     "derived. Most are the derivative of a formula in which one part counts as a constant.",
 )
 

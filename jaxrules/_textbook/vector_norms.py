@@ -3,8 +3,9 @@ from jaxrules._textbook.reductions import ALONG_AN_AXIS
 from jaxrules._textbook.signs import Array, Results, sqrt, total
 
 family = Family(
-    "Lengths",
-    "Dividing by a length removes one direction from the gradient. The norms build on this.",
+    "Vector norms",
+    "Dividing a vector by its Euclidean norm removes one direction from the gradient. The "
+    "normalization layers build on this.",
 )
 
 RESCALED = """If the squares overflow or underflow, they are summed again after scaling by a power

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrules._ops import lengths as ops
+from jaxrules._ops import vector_norms as ops
 from jaxrules._specs.examples import BadCall, Example, normal
 from jaxrules._specs.operands import matrix
 from jaxrules._specs.spec import Spec

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxrules as jr
-from jaxrules._formulas.lengths import length
+from jaxrules._formulas.vector_norms import length
 from tests.helpers import assert_close, in_float64, jit_value_and_vjp, random_like
 
 pytestmark = pytest.mark.optimized

@@ -18,7 +18,7 @@ from jaxrules._core.validation import (
     with_rank,
 )
 from jaxrules._formulas.elementary import Axes
-from jaxrules._formulas.lengths import (
+from jaxrules._formulas.vector_norms import (
     at_least,
     direction,
     divided,
