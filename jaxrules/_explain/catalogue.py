@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jaxrules._core.registry import rules
 from jaxrules._core.rule import op_of
+from jaxrules._explain import notation
 from jaxrules._explain.layout import DIFFERENCES, SOURCE, as_markdown, markdown_of
 from jaxrules._explain.listing import Definition, definitions_of
 from jaxrules._explain.opening import prose
@@ -21,27 +22,30 @@ _INTRODUCTION = f"""# Catalogue
 
 {_GENERATED}
 
-Every op's forward and backward as a book would print them, with a short derivation. The families
-run from simple to hard, and each builds on those before it. Under each op,
-"{DIFFERENCES}" says why the code differs from the page, and "{SOURCE}" unfolds that code.
-A helper is printed under the first op that uses it.
+The catalogue gives every op's forward and backward pass as a textbook would, with a short
+derivation. The families run from simple to hard, and each builds on those before it. All of them
+use one [notation](#notation). The [API reference](api.md) describes the ops' arguments.
 
-A backward pass is given $dy$, the gradient of the loss $L$ for the op's output, and works out those
-for its inputs. So $dv$ always means $\\partial L / \\partial v$, and has the shape of $v$. A dot
-multiplies entry by entry, and matrices side by side are a matrix product.
+Under each op, "{DIFFERENCES}" says why the code differs from the formulas, and
+"{SOURCE}" shows that code. A helper function is printed under the first op that uses it.
 
 The tests evaluate every displayed equation, and compare it with the op or with finite differences.
-[`explain`](debugging.md#explain) shows the same in a terminal or a notebook.
+[`explain`](api-tools.md#jaxrules.explain) shows the same formulas in a terminal or a notebook.
 """
+_IN_TEXT = "In docstrings and in a terminal, a matrix product is `A @ B` and an entry is `A[i, j]`."
 
 
-def path_of(family: Family) -> str:
-    return f"catalogue/{family.name}.md"
+def path_of(family: Family, folder: str = "catalogue") -> str:
+    """From the top of the docs. The folder `api` has the same families."""
+    return f"{folder}/{family.name}.md"
+
+
+def family_of(op: str) -> Family:
+    return next(family for family in FAMILIES if op in family.pages)
 
 
 def link_to(op: str) -> str:
-    """From the top of the docs."""
-    return next(f"{path_of(family)}#{op}" for family in FAMILIES if op in family.pages)
+    return f"{path_of(family_of(op))}#{op}"
 
 
 def catalogue() -> dict[str, str]:
@@ -50,6 +54,7 @@ def catalogue() -> dict[str, str]:
     for family in FAMILIES:
         links = ", ".join(f"[{name}]({link_to(name)})" for name in family.pages)
         index.append(f"| [{family.title}]({path_of(family)}) | {links} |")
+    index += ["", as_markdown(notation.content(), "##"), _IN_TEXT]
     printed: dict[Definition, str] = {}
     chapters = {path_of(family): _chapter(family, printed) for family in FAMILIES}
     return {"catalogue.md": "\n".join(index) + "\n", **chapters}
@@ -57,7 +62,7 @@ def catalogue() -> dict[str, str]:
 
 def _chapter(family: Family, printed: dict[Definition, str]) -> str:
     introduction = markdown_of(prose(Typesetter(False), family.introduction))
-    introduction += " See the [notation](../catalogue.md).\n"
+    introduction += " The formulas use the catalogue's [notation](../catalogue.md#notation).\n"
     opening = "\n\n".join([f"# {family.title}", _GENERATED, introduction])
     return "\n".join([opening, *(_entry(name, printed) for name in family.pages)])
 
@@ -70,8 +75,8 @@ def _entry(name: str, printed: dict[Definition, str]) -> str:
         if (first := printed.setdefault(each, name)) != name:
             earlier.append(f"[`{each.name}`](../{link_to(first)})")
     more = f"It uses these from earlier ops: {', '.join(earlier)}." if earlier else ""
-    backward = f"[`{name}_backward`](../api-backward.md#jaxrules.backward.{name}_backward)"
-    links = f"See [its arguments](../api.md#jaxrules.{name}), and {backward}."
+    arguments = f"../{path_of(family_of(name), 'api')}#jaxrules.{name}"
+    links = f"[Arguments and examples]({arguments})"
     return as_markdown(content, "##", links, more)
 
 

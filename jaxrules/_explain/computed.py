@@ -10,6 +10,7 @@ from jaxrules._core.rule_validation import OUTPUT
 from jaxrules._explain import glossary
 from jaxrules._explain.book import Body, Equation, UnreadableError, read, sides_of
 from jaxrules._explain.content import Block, Code, Section, equations, plain
+from jaxrules._explain.ranks import with_lines
 from jaxrules._explain.source import source_of
 from jaxrules._explain.terms import (
     Constant,
@@ -36,10 +37,10 @@ def sections_of(declaration: Declaration) -> tuple[Section, ...]:
     helpers = _helper_definitions(written)
     written += terms_in(helpers)
     names = {*declaration.inputs, *(x.name for x in written if isinstance(x, Symbol))}
-    write = Typesetter(False, frozenset(names), clashing(written))
-    definitions, meanings = glossary.entries_for(written, glossary.MEANINGS_IN_CODE)
+    write = Typesetter(False, frozenset(names), clashing(written), _ranks(declaration, written))
+    definitions, meanings = glossary.entries_for(written)
     return (
-        Section.of("Notation", plain(meanings), equations(write, [*definitions, *helpers])),
+        Section.of("Definitions", plain(meanings), equations(write, [*definitions, *helpers])),
         *(
             Section.of(title, equations(write, lines) if lines else _as_code(functions[title]))
             for title, lines in passes.items()
@@ -53,6 +54,13 @@ def is_all_formulas(declaration: Declaration) -> bool:
     return all(
         lines and not any(isinstance(x, FunctionCall) for x in terms_in(lines)) for lines in passes
     )
+
+
+def _ranks(declaration: Declaration, written: list[Term]) -> dict[str, int]:
+    """Code shows no shapes, so every given name but an option or a shape counts as a matrix."""
+    symbols = [x for x in written if isinstance(x, Symbol)]
+    given = {x.name for x in symbols if x.definition is None} - set(declaration.options)
+    return with_lines({name: 2 for name in given if not name.endswith("_shape")}, symbols)
 
 
 def _equations(declaration: Declaration, function: Any) -> list[Equation]:

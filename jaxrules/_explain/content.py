@@ -33,7 +33,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Table:
-    """Each row has a symbol, its shape and its meaning."""
+    """Each row has a symbol, its shape and its meaning. The shapes may all be empty."""
 
     rows: tuple[tuple[Maths, Paragraph, Paragraph], ...]
 

@@ -25,7 +25,7 @@ _GLUE = "\N{NO-BREAK SPACE}"
 
 def as_text(content: Content) -> str:
     signature = "\n".join(textwrap.wrap(content.signature, WIDTH, subsequent_indent="    "))
-    blocks = [signature, *map(_text_section, content.sections)]
+    blocks = [signature or content.name, *map(_text_section, content.sections)]
     for title, sections in {DIFFERENCES: content.differences, SOURCE: content.source}.items():
         if sections:
             blocks += [f"{title}\n{'-' * len(title)}", *map(_text_section, sections)]
@@ -41,15 +41,17 @@ def as_latex(content: Content) -> str:
 
 
 def as_markdown(content: Content, heading: str = "###", links: str = "", more: str = "") -> str:
-    """`links` is Markdown to follow the signature, and `more` to follow the source."""
+    """`links` is Markdown to follow the heading, and `more` to follow the source."""
     signature = _fenced("\n".join(textwrap.wrap(content.signature, 76, subsequent_indent="    ")))
     blocks = _markdown_sections(content.sections)
     if content.differences:
-        blocks += _folded(DIFFERENCES, [signature, links, *_markdown_sections(content.differences)])
+        blocks += _folded(DIFFERENCES, [signature, *_markdown_sections(content.differences)])
         blocks += _folded(SOURCE, [*_markdown_sections(content.source), more])
-    else:
+    elif content.signature:
         blocks.insert(0, signature)
-    return "\n\n".join([f"{heading} {_escaped(content.name)}", *filter(None, blocks)]) + "\n"
+    return (
+        "\n\n".join([f"{heading} {_escaped(content.name)}", *filter(None, [links, *blocks])]) + "\n"
+    )
 
 
 def _steps(line: Maths, sides: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -64,9 +66,7 @@ def _steps(line: Maths, sides: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def _text_section(section: Section) -> str:
     indent = "  " if section.title else ""
-    has_prose = section.title != "Backward" and any(
-        isinstance(x, Paragraph) for x in section.blocks
-    )
+    has_prose = any(isinstance(x, Paragraph) for x in section.blocks)
     lines = [
         (indent + "  " * (has_prose and not isinstance(block, Paragraph)) + line).rstrip()
         for block in section.blocks
@@ -139,7 +139,7 @@ def _latex_rows(block: Block) -> list[str]:
         case Table(rows):
             found = []
             for symbol, shape, meaning in rows:
-                pieces = (*shape.pieces, "; ", *meaning.pieces)
+                pieces = (*shape.pieces, *["; "] * bool(shape.pieces), *meaning.pieces)
                 first, *others = _latex_rows(Paragraph(pieces))
                 found += [rf"{symbol.latex[0]} &\quad {first[1:]}", *others]
             return found
@@ -201,7 +201,8 @@ def _markdown(block: Block) -> str:
         case Table(rows):
             cells = [("Symbol", "Shape", "Meaning"), ("---",) * 3]
             cells += [(_inline(a), _markdown(b), _markdown(c)) for a, b, c in rows]
-            return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+            columns = (0, 1, 2) if any(shape.pieces for _, shape, _ in rows) else (0, 2)
+            return "\n".join(f"| {' | '.join(row[i] for i in columns)} |" for row in cells)
     return markdown_of(block)
 
 

@@ -43,7 +43,7 @@ def sections_of(declaration: Declaration, known: Collection[Definition] = ()) ->
     declared, summary = _declared(declaration), ""
     if _is_elementwise(declaration):
         function, derivative = (each.__name__ for each in _functions(declaration))
-        summary = f"The op is `{function}`, and its backward multiplies dy by `{derivative}`."
+        summary = f"The op is `{function}`, and its backward multiplies `dy` by `{derivative}`."
     helpers = [x for x in definitions_of(declaration, known) if x not in (*declared, *known)]
     return [
         Section.of("Forward and backward", plain(summary), _code(declared)),

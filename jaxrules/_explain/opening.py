@@ -13,15 +13,16 @@ from jaxrules._explain.content import (
     maths,
     plain,
 )
+from jaxrules._explain.ranks import with_lines
 from jaxrules._explain.terms import Symbol, terms_in
 from jaxrules._explain.typeset import Typesetter
 from jaxrules._textbook.page import Page, Row
 
-_GRADIENTS = "Given {}, where any $dv$ is $partial(L, v)$ for the loss $L$:"
-
 
 def typesetter_of(page: Page) -> Typesetter:
-    return Typesetter(False, arrays=book.passes_of(page.code).names)
+    passes, given = book.passes_of(page.code), {row.name: row.rank for row in page.symbols}
+    ranks = with_lines(given, (*passes.forward, *passes.backward))
+    return Typesetter(False, arrays=passes.names, ranks=ranks)
 
 
 def sections_of(page: Page) -> tuple[Section, ...]:
@@ -31,9 +32,12 @@ def sections_of(page: Page) -> tuple[Section, ...]:
     steps: list[Block] = []
     # Paragraphs take turns with runs of indented equations.
     for i, run in enumerate(re.split(r"((?:^ +\S.*\n?)+)", page.derivation, flags=re.MULTILINE)):
-        displayed = list(map(book.equation, run.splitlines())) if i % 2 else []
-        steps.append(equations(write, displayed) if displayed else prose(write, run))
-        lines += displayed
+        if i % 2:
+            displayed = list(map(book.equation, run.splitlines()))
+            steps.append(equations(write, displayed))
+            lines += displayed
+        else:
+            steps += [prose(write, paragraph) for paragraph in run.split("\n\n")]
     definitions, meanings = glossary.entries_for(terms_in(lines))
     return (
         Section.of("", prose(write, page.summary)),
@@ -45,7 +49,7 @@ def sections_of(page: Page) -> tuple[Section, ...]:
             equations(write, definitions),
         ),
         Section.of("Forward", equations(write, forward)),
-        Section.of("Backward", _given(write, passes), equations(write, backward)),
+        Section.of("Backward", equations(write, backward)),
         Section.of("Derivation", *steps),
     )
 
@@ -76,8 +80,3 @@ def _table(write: Typesetter, rows: tuple[Row, ...]) -> Table:
             for row in rows
         )
     )
-
-
-def _given(write: Typesetter, passes: book.Passes) -> Paragraph:
-    *others, last = (f"$d{name}$" for name in passes.outputs)
-    return prose(write, _GRADIENTS.format(f"{', '.join(others)} and {last}".removeprefix(" and ")))

@@ -6,9 +6,11 @@ punctuation and refuses `\\operatorname`: so rows end in `\\cr`, and thin spaces
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from jaxrules._explain.ranks import rank_of
 from jaxrules._explain.terms import Applied, Constant, FunctionCall, Symbol, Term, operands_of
 
 # How tightly a piece holds together. It gets brackets where its place needs more.
@@ -114,7 +116,7 @@ _IN_MATHS = (
     | {"<": "{ < }", ">": "{ > }", "|": r"\vert", "−": "{-}", "·": r"\cdot", "→": r"\to"}
     | {"²": "{}^{2}", "³": "{}^{3}", "ᵀ": r"{}^{\top}", "½": r"\tfrac{1}{2}", "√": r"\surd"}
     | {"∞": r"\infty", "±": r"\pm", "≤": r"\le", "≥": r"\ge", "ℓ": r"\ell", "×": r"\times"}
-    | {"¼": r"\tfrac{1}{4}", "é": r"\acute{\text{e}}"}
+    | {"¼": r"\tfrac{1}{4}", "é": r"\acute{\text{e}}", "⊙": r"\odot"}
 )
 _SUPERSCRIPTS = {2: "²", 3: "³"}
 _TALL = re.compile(r"\\(frac|sum|begin|max_|min_|mathop|sqrt)")
@@ -137,6 +139,7 @@ class Typesetter:
     latex: bool
     arrays: frozenset[str] = frozenset()  # the names in use, before which `d` means a gradient
     spelled: frozenset[str] = frozenset()  # names that are not to become Greek letters
+    ranks: Mapping[str, int] = field(default_factory=dict)  # of the names that are not scalars
 
     def __call__(self, x: Term) -> str:
         return self._write(x)[0]
@@ -221,7 +224,9 @@ class Typesetter:
         written, tightness = self._write(previous)
         is_negative_number = isinstance(previous, Constant) and tightness == SIGNED
         result += written if is_negative_number else self._operand(previous, PRODUCT)
+        has_array = rank_of(first, self.ranks) > 0
         for i, factor in enumerate(others, 1):
+            is_array = rank_of(factor, self.ranks) > 0
             # A sum sign reaches to the end of the product, so only there it needs no brackets.
             is_open = i == len(others) and self.latex and self(factor).startswith(r"\sum")
             is_open = is_open and self._write(factor)[1] == BIG_OPERATOR
@@ -229,10 +234,13 @@ class Typesetter:
             is_coefficient = isinstance(previous, Constant) and not re.match(
                 r"\d|\{|\\frac", written
             )
-            if self.latex:
+            if has_array and is_array:
+                result += (r" \odot " if self.latex else " ⊙ ") + written
+            elif self.latex:
                 result += (" " if is_coefficient or is_open else r" \cdot ") + written
             else:
                 result += "·" + written
+            has_array |= is_array
             previous, holds = factor, BIG_OPERATOR if is_open else PRODUCT
         return result, SIGNED if signed or is_negative_number else holds
 

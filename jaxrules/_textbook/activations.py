@@ -25,9 +25,9 @@ SIGMOID_TAIL = """In float32 the sigmoid rounds to 1 above 17, and one minus it 
 SOFTPLUS_OVERFLOWS = """The exponential of a large number overflows, so the softplus is evaluated as
     the larger of its input and 0, plus a term in which the exponent is never positive."""
 LOWER_TAIL = """Far below 0, one plus the error function rounds to 0. The op takes Φ from the
-    complementary error function, which keeps that tail."""
+    complementary error function, which stays accurate in that tail."""
 APPROXIMATE = """With `approximate=True`, Φ(x) is (1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2, and φ is
-    that function's own slope."""
+    that function's own derivative."""
 LIMITS = "At ±∞ the value and the gradient are their limits."
 
 
@@ -35,7 +35,8 @@ LIMITS = "At ±∞ the value and the gradient are their limits."
     "The rectifier keeps positive entries, and sets the others to 0.",
     symbols=ONE_INPUT,
     derivation="""
-        Where $x$ is positive, $y$ is $x$, with slope 1. Where it is negative, $y$ is a constant:
+        Where $x$ is positive, $y$ is $x$, with the derivative 1. Where it is negative, $y$ is a
+        constant:
             partial(y, x) == indicator(x > 0)
         So the gradient passes where the unit was active, and stops where it was not.
         """,
@@ -81,13 +82,13 @@ def leaky_relu_page(x: Array, alpha: Array, dy: Array) -> Results:
     derivation="""
         Apply the chain rule to the square and then to the rectifier:
             partial(y, x) == 2 * maximum(x, 0) * indicator(x > 0) == 2 * maximum(x, 0)
-        Unlike the rectifier's, this slope has no jump at 0.
+        Unlike the rectifier's, this derivative has no jump at 0.
         """,
     conventions=(KEEPS_NAN, LIMITS),
 )
 def relu_squared_page(x: Array, dy: Array) -> Results:
     y = maximum(x, 0) ** 2
-    dx = dy * 2 * maximum(x, 0)
+    dx = 2 * dy * maximum(x, 0)
     return y, dx
 
 
@@ -99,8 +100,8 @@ def relu_squared_page(x: Array, dy: Array) -> Results:
         y      any  the output
         """,
     derivation="""
-        Take each side alone. The exponential is its own slope, so on the negative side the slope
-        can be read from the output:
+        Take each side alone. The exponential is its own derivative, so on the negative side the
+        derivative can be read from the output:
             partial(y, x) == where(x > 0, 1, alpha * exp(x)) == where(x > 0, 1, y + alpha)
         """,
     why="""The op does not use $y + alpha$. Far below 0, $y$ rounds to $-alpha$ and that sum to
@@ -120,7 +121,7 @@ def elu_page(x: Array, alpha: Array, dy: Array) -> Results:
     derivation="""
         Apply the power rule to $(1 + exp(-x))**-1$, and split the result into two factors:
             partial(y, x) == exp(-x) / (1 + exp(-x))**2 == y * (exp(-x) / (1 + exp(-x)))
-        The second factor is $1 - y$. The slope is at most ¼, and vanishes at both ends.
+        The second factor is $1 - y$. The derivative is at most ¼, and vanishes at both ends.
         """,
     why=SIGMOID_TAIL,
 )
@@ -134,12 +135,12 @@ def sigmoid_page(x: Array, dy: Array) -> Results:
     "The hyperbolic tangent squeezes any number into the range from −1 to 1.",
     symbols=ONE_INPUT,
     derivation="""
-        The numerator and the denominator are each other's slopes, so the quotient rule gives
+        The numerator and the denominator are each other's derivatives, so the quotient rule gives
             partial(y, x) == ((exp(x) + exp(-x))**2 - (exp(x) - exp(-x))**2) / (exp(x) + exp(-x))**2
         which is $1 - y**2$.
         """,
-    why="""In float32 $y$ rounds to 1 above 9, and $1 - y**2$ to 0. So the op takes the slope from
-    the input, as 4·σ(2x)·σ(−2x) with σ the sigmoid, which subtracts nothing.""",
+    why="""In float32 $y$ rounds to 1 above 9, and $1 - y**2$ to 0. So the op takes the derivative
+    from the input, as 4·σ(2x)·σ(−2x) with σ the sigmoid, which subtracts nothing.""",
 )
 def tanh_page(x: Array, dy: Array) -> Results:
     y = (exp(x) - exp(-x)) / (exp(x) + exp(-x))
@@ -151,7 +152,8 @@ def tanh_page(x: Array, dy: Array) -> Results:
     "A smooth rectifier, which is always positive.",
     symbols=ONE_INPUT,
     derivation="""
-        Apply the chain rule to the logarithm, and divide above and below by $exp(x)$:
+        Apply the chain rule to the logarithm, and divide the numerator and the denominator by
+        $exp(x)$:
             partial(y, x) == exp(x) / (1 + exp(x)) == 1 / (1 + exp(-x)) == sigmoid(x)
         """,
     why=SOFTPLUS_OVERFLOWS,
@@ -166,7 +168,7 @@ def softplus_page(x: Array, dy: Array) -> Results:
     "The sigmoid linear unit, also called swish, lets the input through by its own sigmoid.",
     symbols=ONE_INPUT,
     derivation="""
-        Use the product rule, and the sigmoid's slope:
+        Use the product rule, and the sigmoid's derivative:
             partial(y, x) == s + x * partial(s, x) == s + x * s * (1 - s)
         """,
     why=SIGMOID_TAIL,
@@ -184,7 +186,7 @@ def silu_page(x: Array, dy: Array) -> Results:
     "variable is smaller.",
     symbols=ONE_INPUT,
     derivation="""
-        The slope of a distribution function is its density, so the product rule gives
+        The derivative of a distribution function is its density, so the product rule gives
             partial(y, x) == normal_cdf(x) + x * partial(normal_cdf(x), x) == normal_cdf(x) + x * normal_pdf(x)
         """,  # noqa: E501
     why=LOWER_TAIL,
@@ -205,8 +207,8 @@ def gelu_page(x: Array, dy: Array) -> Results:
             partial(t, s) == 1 - t**2
             partial(s, x) == sigmoid(x)
         """,
-    why="""For a large input $exp(x)$ overflows, and $t$ rounds to 1. Both $t$ and its slope are
-    ratios of polynomials in $exp(-abs(x))$, and the op evaluates them as those.""",
+    why="""For a large input $exp(x)$ overflows, and $t$ rounds to 1. Both $t$ and its derivative
+    are ratios of polynomials in $exp(-abs(x))$, and the op evaluates them as those.""",
     conventions=LIMITS,
 )
 def mish_page(x: Array, dy: Array) -> Results:

@@ -17,7 +17,7 @@ _TWO_INPUTS = """
     """
 BROADCASTS = """The inputs may differ in shape. An entry that is broadcast is used in several
     places, so it gets the sum of their gradients."""
-SAVES_LESS = "The inputs, or something smaller where the conventions say so."
+SAVES_LESS = "The inputs, or a smaller array in the cases listed under Conventions."
 KEEPS_NAN = "A NaN input gets a NaN gradient."
 
 
@@ -26,7 +26,7 @@ KEEPS_NAN = "A NaN input gets a NaN gradient."
     symbols=_TWO_INPUTS,
     derivation="""
         The input $a$ reaches the loss only through $y$. So by the chain rule, its gradient is
-        that of $y$ times the slope of $y$ in $a$, which is 1:
+        that of $y$ times the derivative of $y$ with respect to $a$, which is 1:
             da == partial(L, y) * partial(y, a) == dy * 1
         The same holds for $b$. A sum hands its gradient to both terms unchanged.
         """,
@@ -60,7 +60,7 @@ def sub_page(a: Array, b: Array, dy: Array) -> Results:
     "Changes the sign of each entry.",
     symbols=ONE_INPUT,
     derivation="""
-        The slope is −1 everywhere:
+        The derivative is −1 everywhere:
             dx == dy * partial(y, x) == dy * -1
         """,
 )
@@ -74,7 +74,7 @@ def neg_page(x: Array, dy: Array) -> Results:
     "Multiplies two arrays, entry by entry.",
     symbols=_TWO_INPUTS,
     derivation="""
-        The slope of a product in one factor is the other factor:
+        The derivative of a product with respect to one factor is the other factor:
             da == dy * partial(y, a) == dy * b
             db == dy * partial(y, b) == dy * a
         So the backward pass needs both inputs, and the forward pass has to save them.
@@ -95,7 +95,7 @@ def mul_page(a: Array, b: Array, dy: Array) -> Results:
         Read the quotient as the product $a * b**-1$, and use the power rule for $b$:
             partial(y, a) == 1 / b
             partial(y, b) == -a * b**-2
-        Each gradient is $dy$ times its slope.
+        Each gradient is $dy$ times that derivative.
         """,
     why="""In float32, $b**2$ underflows for $b$ below 1e-19 and overflows above 1e19, even where
     the gradient is an ordinary number. So the op divides by $b$ twice.""",
@@ -112,28 +112,29 @@ def div_page(a: Array, b: Array, dy: Array) -> Results:
     "Raises each entry to a power.",
     symbols="""
         x  any  the base
-        p  any  `exponent`
+        a  any  `exponent`
         y  any  the output
         """,
     derivation="""
-        The slope in $x$ is the power rule. For the slope in $p$, write the power as an exponential:
-            y == exp(p * log(x))
-            partial(y, p) == exp(p * log(x)) * log(x) == y * log(x)
+        The derivative with respect to $x$ is the power rule. For that with respect to $a$, write
+        the power as an exponential:
+            y == exp(a * log(x))
+            partial(y, a) == exp(a * log(x)) * log(x) == y * log(x)
         """,
     conventions=BROADCASTS,
 )
-def pow_page(x: Array, p: Array, dy: Array) -> Results:
-    y = x**p
-    dx = dy * p * x ** (p - 1)
-    dp = dy * y * log(x)
-    return y, dx, dp
+def pow_page(x: Array, a: Array, dy: Array) -> Results:
+    y = x**a
+    dx = dy * a * x ** (a - 1)
+    da = dy * y * log(x)
+    return y, dx, da
 
 
 @family.page(
     "The exponential of each entry.",
     symbols=ONE_INPUT,
     derivation="""
-        The exponential is its own slope, so the backward pass reuses the output:
+        The exponential is its own derivative, so the backward pass reuses the output:
             dx == dy * partial(y, x) == dy * exp(x) == dy * y
         """,
 )
@@ -147,8 +148,8 @@ def exp_page(x: Array, dy: Array) -> Results:
     "The natural logarithm of each entry.",
     symbols=ONE_INPUT,
     derivation="""
-        The logarithm undoes the exponential, $x == exp(y)$, so its slope is the reciprocal of the
-        exponential's:
+        The logarithm undoes the exponential, $x == exp(y)$, so its derivative is the reciprocal of
+        the exponential's:
             partial(y, x) == 1 / exp(y) == 1 / x
         """,
 )

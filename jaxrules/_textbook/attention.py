@@ -11,10 +11,10 @@ family = Family(
 
 
 @family.page(
-    "Rotary position embedding turns each pair of features by an angle that grows with the token's "
-    "position. The product of a query and a key then depends on their distance, not their places.",
-    sizes="""Take one token and one head, whose features make $n$ pairs. By default the first
-    pair turns by 1 for each step, and the others ever more slowly, down to about 1 / `theta`.""",
+    """Rotary position embedding rotates each pair of features by an angle that grows with the
+    token's position. The product of a query and a key then depends on their relative position.""",
+    sizes="""Take one token and one head, whose features make $n$ pairs. By default the first pair
+    rotates by 1 radian for each step, and the others more slowly, down to about 1 / `theta`.""",
     symbols="""
         a      n       the first feature of each pair: the first half of `x`
         b      n       the second feature of each pair: the second half of `x`
@@ -27,47 +27,47 @@ family = Family(
         Each input takes part in both outputs of its pair, and the chain rule adds the two paths:
             da == du * partial(u, a) + dw * partial(w, a)
             db == du * partial(u, b) + dw * partial(w, b)
-        The result is the forward with $-phi$ for $phi$. The gradient is rotated back, and keeps
+        The result is the forward with $-alpha$ for $alpha$. The gradient is rotated back, and keeps
         its length:
             da**2 + db**2 == du**2 + dw**2
         """,
     why="""A float32 angle of a million radians is only good to 0.03. So the op keeps the rounding
-    error of $phi$ as a second, tiny angle, and turns by both.""",
+    error of $alpha$ as a second, tiny angle, and rotates by both.""",
     conventions="""With `rotary_dim`, only that many leading features of `x` make pairs. The others
     pass through unchanged, and so do their gradients.""",
 )
 def rope_page(a: Array, b: Array, t: int, omega: Array, du: Array, dw: Array) -> Results:
-    phi = t * omega
-    u = a * cos(phi) - b * sin(phi)
-    w = a * sin(phi) + b * cos(phi)
-    da = du * cos(phi) + dw * sin(phi)
-    db = -du * sin(phi) + dw * cos(phi)
+    alpha = t * omega
+    u = a * cos(alpha) - b * sin(alpha)
+    w = a * sin(alpha) + b * cos(alpha)
+    da = du * cos(alpha) + dw * sin(alpha)
+    db = -du * sin(alpha) + dw * cos(alpha)
     return u, w, da, db
 
 
 @family.page(
     "Each query takes a weighted mean of the values. The weights are the softmax of how well it "
     "matches their keys.",
-    sizes="""Take one head: $n$ queries and $m$ keys of $d$ features, and values of $c$ features.
-    A sum of $d$ random products has a size of about $sqrt(d)$, so dividing by that keeps the
-    softmax from saturating.""",
+    sizes="""Take one head, with $n$ queries and $m$ keys of size $d_k$, and values of size $d_v$.
+    A sum of $d_k$ random products has a magnitude of about $sqrt(d_k)$, so dividing by that keeps
+    the softmax from saturating.""",
     symbols="""
-        Q     n×d  `query`
-        K     m×d  `key`
-        V     m×c  `value`
-        mask  n×m  true where a query may see a key. A causal mask shows it only those up to its own
-        S     n×m  the scores
-        P     n×m  the weights, with a row for each query
-        y     n×c  the output
+        Q     n×d_k  `query`
+        K     m×d_k  `key`
+        V     m×d_v  `value`
+        mask  n×m    true where a query may attend to a key
+        S     n×m    the scores
+        P     n×m    the attention probabilities, with a row for each query
+        y     n×d_v  the output
         """,
     derivation="""
         Undo the three steps, last first. The output is a `matmul`, whose rule gives $dV$ and $dP$:
-            dP[i, j] == sum_k(dy[i, k] * V[j, k])
-        The rule of `softmax`, row by row, gives $dS$. A masked score has the weight 0, and so gets
-        no gradient:
-            dS[i, j] == P[i, j] * (dP[i, j] - sum_k(dP[i, k] * P[i, k]))
-        The scores are another `matmul`, over $sqrt(d)$, which gives $dQ$ and $dK$:
-            dQ[i, k] == 1 / sqrt(d) * sum_j(dS[i, j] * K[j, k])
+            dP[i, j] == sum_f(dy[i, f] * V[j, f])
+        The rule of `softmax`, row by row, gives $dS$. A masked score has the probability 0, and so
+        gets no gradient:
+            dS[i, j] == P[i, j] * (dP[i, j] - sum_t(dP[i, t] * P[i, t]))
+        The scores are another `matmul`, divided by $sqrt(d_k)$, which gives $dQ$ and $dK$:
+            dQ[i, f] == 1 / sqrt(d_k) * sum_j(dS[i, j] * K[j, f])
         A row of $dS$ needs no other query's row. So the queries can be taken a block at a time.
         """,
     why=(
@@ -86,9 +86,9 @@ def rope_page(a: Array, b: Array, t: int, omega: Array, du: Array, dw: Array) ->
         into $M$: a key is seen only if each of them allows it. A NaN in a key or a value reaches
         only the queries that see it, except in a flash kernel with no more than a causal mask or a
         window.""",
-        """A sink is a score that joins every row's softmax, and has no value. The keys' part of the
-        row's probability and the sink's are each computed as a sigmoid, so that neither overflows
-        nor cancels.""",
+        """An attention sink is an extra score in every row's softmax, with no value vector. The
+        keys' part of the row's probability and the sink's are each computed as a sigmoid, so that
+        neither overflows nor cancels.""",
         """With `return_residual`, each row's logsumexp is a second output, and brings a gradient of
         its own.""",
     ),
@@ -96,15 +96,15 @@ def rope_page(a: Array, b: Array, t: int, omega: Array, du: Array, dw: Array) ->
     backward computes each tile's scores and weights again.""",
 )
 def dot_product_attention_page(
-    Q: Array, K: Array, V: Array, mask: Array, d: int, dy: Array
+    Q: Array, K: Array, V: Array, mask: Array, d_k: int, dy: Array
 ) -> Results:
     M = where(mask, 0, -math.inf)
-    S = Q @ K.T / sqrt(d) + M
+    S = Q @ K.T / sqrt(d_k) + M
     P = softmax(S)
     y = P @ V
     dV = P.T @ dy
     dP = dy @ V.T
     dS = P * (dP - row_sum(dP * P))
-    dQ = dS @ K / sqrt(d)
-    dK = dS.T @ Q / sqrt(d)
+    dQ = dS @ K / sqrt(d_k)
+    dK = dS.T @ Q / sqrt(d_k)
     return y, dQ, dK, dV

@@ -22,14 +22,14 @@ _RECOMPUTED = "The activation is computed again in the backward pass, so only th
 @family.page(
     "Mixes a branch with the connection that skips it, in a proportion that can be learned.",
     symbols="""
-        g  any  `gate`: the score whose sigmoid is the branch's part
+        g  any  `gate`: the logit whose sigmoid is the branch's weight
         a  any  `branch`
         b  any  `skip`
         y  any  the output
         """,
     derivation="""
-        The output is linear in $a$ and in $b$, with the slopes $s$ and $1 - s$. Opening the gate
-        trades $b$ for $a$:
+        The output is linear in $a$ and in $b$, with the derivatives $s$ and $1 - s$. Opening the
+        gate trades $b$ for $a$:
             ds == dy * partial(y, s) == dy * (a - b)
         The sigmoid's rule carries that back to the score:
             dg == ds * s * (1 - s)
@@ -51,7 +51,7 @@ def skip_gate_page(g: Array, a: Array, b: Array, dy: Array) -> Results:
     symbols=_GATE_AND_UP,
     derivation="""
         Each factor of the product gets $dy$ times the other. The activation's share then goes back
-        through the slope of `silu`:
+        through the derivative of `silu`:
             dg == da * partial(a, g)
             partial(a, g) == s + g * s * (1 - s)
         """,
@@ -73,7 +73,7 @@ def swiglu_page(g: Array, u: Array, dy: Array) -> Results:
     symbols=_GATE_AND_UP,
     derivation="""
         Each factor of the product gets $dy$ times the other. The activation's share then goes back
-        through the slope of `gelu`:
+        through the derivative of `gelu`:
             dg == da * partial(a, g)
             partial(a, g) == normal_cdf(g) + g * normal_pdf(g)
         """,

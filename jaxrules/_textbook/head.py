@@ -36,7 +36,7 @@ _SAVES_GRADIENTS = "For a mean or a sum, $dx$ and $dW$. The conventions give the
     symbols="""
         x  N×D     the hidden states
         W  D×K     `weight`
-        t  N       `labels`: each token's right class, an integer
+        t  N       `labels`: each token's correct class, an integer
         z  N×K     the logits
         y  scalar  the mean loss
         """,
@@ -70,20 +70,20 @@ def linear_cross_entropy_loss_page(
 
 
 @family.page(
-    "A linear layer, and what reinforcement learning reads from each token's logits.",
+    "A linear layer, followed by each token's log-probability, entropy and logsumexp.",
     sizes=_SIZES,
     symbols="""
         x  N×D  the hidden states
         W  D×K  `weight`
-        t  N    `ids`: the class that is asked about for each token, an integer
+        t  N    `ids`: the class to score at each token, an integer
         z  N×K  the logits
         y  N×1  the output `log_probs`
         H  N×1  the output `entropy`
         s  N×1  the output `logsumexp`
         """,
     derivation="""
-        The logits reach the loss through three outputs, whose slopes are those of `log_softmax`,
-        `entropy` and `logsumexp`:
+        The logits reach the loss through three outputs, whose derivatives are those of
+        `log_softmax`, `entropy` and `logsumexp`:
             partial(y[n], z[n, j]) == indicator(j == t[n]) - p[n, j]
             partial(H[n], z[n, j]) == -p[n, j] * (log(p[n, j]) + H[n])
             partial(s[n], z[n, j]) == p[n, j]
@@ -127,20 +127,20 @@ def linear_log_probs_page(
     "A student's and a teacher's linear layers, followed by `distillation_loss`.",
     sizes="There are $N$ tokens and $K$ classes. The student has $D$ features, the teacher $F$.",
     symbols="""
-        x  N×D     the student's hidden states
-        W  D×K     `weight`
-        h  N×F     `teacher_x`, a constant
-        U  F×K     `teacher_weight`, a constant
-        T  scalar  `temperature`
-        z  N×K     the student's logits
-        t  N×K     the teacher's logits
-        y  scalar  the mean loss
+        x          N×D     the student's hidden states
+        W          D×K     `weight`
+        x_teacher  N×F     `teacher_x`, a constant
+        W_teacher  F×K     `teacher_weight`, a constant
+        T          scalar  `temperature`
+        z          N×K     the student's logits
+        z_teacher  N×K     the teacher's logits
+        y          scalar  the mean loss
         """,
     derivation="""
         The rule of `distillation_loss` gives $dz$, and that of `linear` carries it on. The teacher
-        is fixed, so nothing goes back through $t$. Each token adds one term to the weight's
+        is fixed, so nothing goes back through $z_teacher$. Each token adds one term to the weight's
         gradient:
-            dW[i, k] == dy / (N * T) * sum_n(x[n, i] * (q[n, k] - p[n, k]))
+            dW[i, k] == dy / (N * T) * sum_n(x[n, i] * (p_student[n, k] - p_teacher[n, k]))
         So neither model's logits are needed for more than a few tokens at once.
         """,
     why=(_IN_CHUNKS, _GRADIENTS_FIRST, NO_NEGATIVE_TERMS, _ROUNDED),
@@ -148,14 +148,14 @@ def linear_log_probs_page(
     saves=_SAVES_GRADIENTS,
 )
 def linear_distillation_loss_page(
-    x: Array, W: Array, h: Array, U: Array, T: float, N: int, dy: Array
+    x: Array, W: Array, x_teacher: Array, W_teacher: Array, T: float, N: int, dy: Array
 ) -> Results:
     z = x @ W
-    t = h @ U
-    q = softmax(z / T)
-    p = softmax(t / T)
-    y = 1 / N * total(p * log(p / q))
-    dz = dy / (N * T) * (q - p)
+    z_teacher = x_teacher @ W_teacher
+    p_student = softmax(z / T)
+    p_teacher = softmax(z_teacher / T)
+    y = 1 / N * total(p_teacher * log(p_teacher / p_student))
+    dz = dy / (N * T) * (p_student - p_teacher)
     dx = dz @ W.T
     dW = x.T @ dz
     return y, dx, dW

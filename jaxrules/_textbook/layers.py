@@ -39,23 +39,23 @@ def embedding_page(E: Array, t: Array, N: int, K: int, dy: Array) -> Results:
 
 
 @family.page(
-    "Sets entries to 0 at random, and scales up the others so that the expected value stays.",
+    "Sets entries to 0 at random, and scales up the others to preserve the expected value.",
     symbols="""
         x  any     the input
-        p  scalar  `rate`, the chance of being dropped
+        r  scalar  `rate`, the probability of being dropped
         m  any     the mask that is drawn from `key`: 0 for a dropped entry, else 1
         y  any     the output
         """,
     derivation="""
         Once it is drawn, the mask is a constant, and the op is a product with it:
-            partial(y, x) == m / (1 - p)
+            partial(y, x) == m / (1 - r)
         A dropped entry had no effect and gets no gradient, so both passes need the same mask.
         """,
     why="The op saves the key in place of the mask, and draws the mask again in the backward pass.",
 )
-def dropout_page(x: Array, p: float, m: Array, dy: Array) -> Results:
-    y = x * m / (1 - p)
-    dx = dy * m / (1 - p)
+def dropout_page(x: Array, r: float, m: Array, dy: Array) -> Results:
+    y = x * m / (1 - r)
+    dx = dy * m / (1 - r)
     return y, dx
 
 
@@ -64,7 +64,7 @@ def dropout_page(x: Array, p: float, m: Array, dy: Array) -> Results:
     sizes=_WINDOWS,
     symbols=_POOL,
     derivation="""
-        An input counts once in each window that holds it:
+        An input counts once in each window that contains it:
             partial(y[i], x[j]) == 1 / k * indicator(s * i <= j < s * i + k)
         So each window spreads its gradient evenly, and where windows overlap their shares add up.
         """,
@@ -82,14 +82,15 @@ def avg_pool_page(x: Array, s: int, n: int, m: int, k: int, dy: Array) -> Result
     "The largest entry of each window.",
     sizes=_WINDOWS,
     symbols=f"""{_POOL}
-        w  m  where in $x$ each window's winner lies
+        w  m  the position in $x$ of each window's maximum
         """,
     derivation="""
-        A small change leaves the winners as they are, so each output is a copy of one input:
+        A small change does not move the maxima, so each output is a copy of one input:
             partial(y[i], x[j]) == indicator(w[i] == j)
-        Each window sends its gradient to its winner, and an entry that wins several gets the sum.
+        Each window sends its gradient to its maximum. An entry that is the maximum of several
+        windows gets the sum.
         """,
-    why="The op saves only each winner's place within its window, and not the input.",
+    why="The op saves only the position of each maximum in its window, and not the input.",
 )
 def max_pool_page(x: Array, s: int, n: int, m: int, k: int, dy: Array) -> Results:
     w = entries([s * i + argmax([x[s * i + t] for t in range(k)]) for i in range(m)])
@@ -100,44 +101,65 @@ def max_pool_page(x: Array, s: int, n: int, m: int, k: int, dy: Array) -> Result
 
 @family.page(
     "Slides one small linear layer along the input.",
-    sizes="""Take one example and one axis, with stride 1 and no padding. There are $n$ input
-    positions and $m$ output positions, with $C$ channels in and $F$ out. The kernel has $k$
-    positions, called taps, so $m == n - k + 1$. An entry whose index is out of range is 0.""",
+    sizes="""Take one example and one spatial axis. There are $n$ input positions with $C$ channels,
+    and $m$ output positions with $F$ channels, one for each window that fits. The kernel has $k$
+    positions, called taps. An entry whose index is out of range is 0.""",
     symbols="""
-        x  n×C    the input
-        W  k×C×F  `kernel`
-        b  F      `bias`
-        y  m×F    the output
+        x  n×C     the input
+        W  k×C×F   `kernel`
+        b  F       `bias`
+        s  scalar  `strides`: how far each window starts after the one before
+        y  m×F     the output
+        u  n×F     $dy$, with its rows moved to where their windows start, and zeros between them
         """,
     derivation="""
-        The input at $j$ meets the output at $i$ through the tap $j - i$:
-            partial(y[i, f], x[j, c]) == W[j - i, c, f]
-        Sum over the outputs, and count them by their tap, $i == j - t$. The index that ran forward
-        now runs backward, so $dx$ is $dy$ convolved with the flipped kernel.
-        A weight is used at every position, each time with the input that lies under it:
-            partial(y[i, f], W[t, c, f]) == x[i + t, c]
-        So $dW$ is a convolution too, of $x$ with $dy$.
+        Window $i$ starts at $s * i$, so it reads the input at $j$ with the tap $j - s * i$:
+            partial(y[i, f], x[j, c]) == W[j - s * i, c, f]
+        The chain rule adds up the windows:
+            dx[j, c] == sum_i(sum_f(dy[i, f] * W[j - s * i, c, f]))
+        Now count the same terms by their tap $t$. A tap contributes only if a window starts at
+        $j - t$, and $u$ is 0 wherever none does. So $dx$ is a convolution of $u$ with the flipped
+        kernel, at stride 1. This is known as a transposed convolution. If $s == 1$, $u$ is $dy$.
+
+        A weight is used once in every window, with the input that lies under it:
+            partial(y[i, f], W[t, c, f]) == x[s * i + t, c]
+        So $dW$ is a convolution of $x$ with $dy$ as the kernel, in which the stride has become the
+        distance between the taps. The other options need no new rule.
+
+        Padding adds rows of zeros to $x$. Apply the rule to the padded input, and drop those rows
+        from $dx$. Likewise `input_dilation` puts rows of zeros between those of $x$.
+
+        Dilation puts zeros between the taps of $W$. Apply the rule to that longer kernel, and drop
+        those taps from $dW$.
+
+        Groups split the input and output channels into equal parts. Apply the rule to each part
+        separately, so that the sums over $c$ and $f$ stay within one group.
         """,
-    why="""Each of the three sums runs as one convolution, for any axes, strides, padding and
-    dilation.""",
-    conventions="With `groups`, an output channel reads only the input channels of its own group.",
+    why="""Each of the three sums runs as one convolution, for any number of axes, strides, padding
+    and dilation.""",
 )
 def conv_page(
-    x: Array, W: Array, b: Array, n: int, m: int, k: int, C: int, F: int, dy: Array
+    x: Array, W: Array, b: Array, s: int, n: int, m: int, k: int, C: int, F: int, dy: Array
 ) -> Results:
     y = entries(
         [
             [
-                b[f] + sum(x[i + t, c] * W[t, c, f] for t in range(k) for c in range(C))
+                b[f] + sum(x[s * i + t, c] * W[t, c, f] for t in range(k) for c in range(C))
                 for f in range(F)
             ]
             for i in range(m)
         ]
     )
+    u = entries(
+        [
+            [sum(indicator(j == s * i) * dy[i, f] for i in range(m)) for f in range(F)]
+            for j in range(n)
+        ]
+    )
     dx = entries(
         [
             [
-                sum(dy[j - t, f] * W[t, c, f] for t in range(k) for f in range(F) if 0 <= j - t < m)
+                sum(u[j - t, f] * W[t, c, f] for t in range(k) for f in range(F) if t <= j)
                 for c in range(C)
             ]
             for j in range(n)
@@ -145,7 +167,10 @@ def conv_page(
     )
     dW = entries(
         [
-            [[sum(x[i + t, c] * dy[i, f] for i in range(m)) for f in range(F)] for c in range(C)]
+            [
+                [sum(x[s * i + t, c] * dy[i, f] for i in range(m)) for f in range(F)]
+                for c in range(C)
+            ]
             for t in range(k)
         ]
     )

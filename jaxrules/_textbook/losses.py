@@ -22,12 +22,12 @@ family = Family(
 
 _ENTRIES = "There are $n$ entries, in any shape."
 _PREDICTION_AND_TARGET = """
-    p  n       `prediction`
+    x  n       `prediction`
     t  n       `target`
     y  scalar  the mean loss
     """
 _COMPLEMENT = """Near a probability of 1, the difference from the target is taken from the
-    complement, which still has its digits."""
+    complement, which is still accurate."""
 NO_NEGATIVE_TERMS = """Once two distributions are close, the terms of their divergence have both
     signs and nearly cancel. The op adds the difference of the two probabilities to each term. That
     changes no row's sum, and leaves no term negative."""
@@ -38,7 +38,7 @@ _WEIGHTS = """`weights` multiply the losses, and a mean then divides by their to
 CROSS_ENTROPY_CONVENTIONS = (
     _REDUCTION,
     _WEIGHTS,
-    "A row whose label is ignored adds 0 to the loss and to every gradient, whatever it holds.",
+    "A row whose label is ignored adds 0 to the loss and to every gradient, even if it is NaN.",
     MASKED,
 )
 DISTILLATION_CONVENTIONS = (
@@ -56,18 +56,18 @@ DISTILLATION_CONVENTIONS = (
     sizes=_ENTRIES,
     symbols=_PREDICTION_AND_TARGET,
     derivation="""
-        Only one term of the sum holds $p[i]$, and the power rule gives its slope:
-            partial(y, p[i]) == 2 / n * (p[i] - t[i])
+        Only one term of the sum contains $x[i]$, and the power rule gives its derivative:
+            partial(y, x[i]) == 2 / n * (x[i] - t[i])
         The loss depends only on the difference, so the target gets the opposite gradient.
         """,
     conventions=_REDUCTION,
     saves=SAVES_LESS,
 )
-def mse_loss_page(p: Array, t: Array, n: int, dy: Array) -> Results:
-    y = 1 / n * total((p - t) ** 2)
-    dp = dy / n * 2 * (p - t)
-    dt = -dp
-    return y, dp, dt
+def mse_loss_page(x: Array, t: Array, n: int, dy: Array) -> Results:
+    y = 1 / n * total((x - t) ** 2)
+    dx = dy / n * 2 * (x - t)
+    dt = -dx
+    return y, dx, dt
 
 
 @family.page(
@@ -75,44 +75,44 @@ def mse_loss_page(p: Array, t: Array, n: int, dy: Array) -> Results:
     sizes=_ENTRIES,
     symbols=_PREDICTION_AND_TARGET,
     derivation="""
-        The absolute value has the slope 1 to the right of 0, and −1 to the left:
-            partial(y, p[i]) == 1 / n * sign(p[i] - t[i])
+        The absolute value has the derivative 1 to the right of 0, and −1 to the left:
+            partial(y, x[i]) == 1 / n * sign(x[i] - t[i])
         So an outlier pulls no harder than a near miss.
         """,
     conventions=_REDUCTION,
     saves=SAVES_LESS,
 )
-def l1_loss_page(p: Array, t: Array, n: int, dy: Array) -> Results:
-    y = 1 / n * total(abs(p - t))
-    dp = dy / n * sign(p - t)
-    dt = -dp
-    return y, dp, dt
+def l1_loss_page(x: Array, t: Array, n: int, dy: Array) -> Results:
+    y = 1 / n * total(abs(x - t))
+    dx = dy / n * sign(x - t)
+    dt = -dx
+    return y, dx, dt
 
 
 @family.page(
     "Squared for small errors and linear for large ones, so that outliers count less.",
     sizes=_ENTRIES,
     symbols="""
-        p      n       `prediction`
+        x      n       `prediction`
         t      n       `target`
         delta  scalar  the error at which the loss turns linear
         y      scalar  the mean loss
         """,
     derivation="""
-        Take the slope of each piece:
+        Take the derivative of each piece:
             partial(ell, r) == where(abs(r) <= delta, r, delta * sign(r)) == clip(r, -delta, delta)
         The two meet where $abs(r) == delta$, so the gradient has no jump.
         """,
     why="With the clipped error, one expression gives both pieces.",
     conventions=_REDUCTION,
 )
-def huber_loss_page(p: Array, t: Array, delta: float, n: int, dy: Array) -> Results:
-    r = p - t
+def huber_loss_page(x: Array, t: Array, delta: float, n: int, dy: Array) -> Results:
+    r = x - t
     ell = where(abs(r) <= delta, r**2 / 2, delta * (abs(r) - delta / 2))
     y = 1 / n * total(ell)
-    dp = dy / n * clip(r, -delta, delta)
-    dt = -dp
-    return y, dp, dt
+    dx = dy / n * clip(r, -delta, delta)
+    dt = -dx
+    return y, dx, dt
 
 
 @family.page(
@@ -152,7 +152,8 @@ def bce_loss_page(p: Array, t: Array, n: int, dy: Array) -> Results:
         y  scalar  the mean loss
         """,
     derivation="""
-        Multiply the slopes of `bce_loss` and of `sigmoid`. The troublesome denominator cancels:
+        Multiply the derivatives of `bce_loss` and of `sigmoid`. The troublesome denominator
+        cancels:
             partial(ell, z) == (p - t) / (p * (1 - p)) * p * (1 - p) == p - t
         For the target, the logarithms undo the sigmoid:
             partial(ell, t) == log((1 - p) / p) == -z
@@ -179,20 +180,20 @@ def bce_with_logits_loss_page(z: Array, t: Array, n: int, dy: Array) -> Results:
 
 
 @family.page(
-    "The loss of a classifier: minus the logarithm of the softmax, at the right class.",
+    "The loss of a classifier: minus the logarithm of the softmax, at the correct class.",
     sizes="There are $N$ examples and $K$ classes.",
     symbols="""
         z  N×K     `logits`, with a row of scores for each example
-        t  N       `labels`: each example's right class, an integer
+        t  N       `labels`: each example's correct class, an integer
         y  scalar  the mean loss
         """,
     derivation="""
         The logarithm undoes the softmax's exponential, so one example's loss is
             -log(p[n, t[n]]) == log(sum_k(exp(z[n, k]))) - z[n, t[n]]
-        The first term is `logsumexp`, whose slope is the softmax. The second picks one entry:
+        The first term is `logsumexp`, whose derivative is the softmax. The second picks one entry:
             partial(y, z[n, j]) == 1 / N * (p[n, j] - indicator(j == t[n]))
         So the gradient is the prediction minus the truth. A step against it lowers each wrong
-        class's logit in proportion to its probability, and raises the right one's.
+        class's logit in proportion to its probability, and raises the correct one's.
         """,
     why=(
         """A probability can round to 0, and its logarithm would then be infinite. So the op takes
@@ -214,19 +215,19 @@ def cross_entropy_loss_page(z: Array, t: Array, N: int, K: int, dy: Array) -> Re
     "The Kullback-Leibler divergence of a student's probabilities from its teacher's.",
     sizes="There are $N$ examples and $K$ classes.",
     symbols="""
-        z  N×K     `logits`, the student's
-        t  N×K     `teacher_logits`, which are constants
-        T  scalar  `temperature`: above 1 it flattens both distributions
-        y  scalar  the mean loss
+        z          N×K     `logits`, the student's
+        z_teacher  N×K     `teacher_logits`, which are constants
+        T          scalar  `temperature`: above 1 it flattens both distributions
+        y          scalar  the mean loss
         """,
     derivation="""
         Split the logarithm. The first sum is the teacher's alone, and the second is a cross-entropy
-        with $p$ in place of a label:
-            y == 1 / N * total(p * log(p)) - 1 / N * total(p * log(q))
-        The slope of `log_softmax` gains a factor from the temperature:
-            partial(log(q[n, k]), z[n, j]) == (indicator(k == j) - q[n, j]) / T
+        with $p_teacher$ in place of a label:
+            y == 1 / N * total(p_teacher*log(p_teacher)) - 1 / N * total(p_teacher*log(p_student))
+        The derivative of `log_softmax` gains a factor from the temperature:
+            partial(log(p_student[n, k]), z[n, j]) == (indicator(k == j) - p_student[n, j]) / T
         Weigh it by the teacher's probabilities, which add up to 1:
-            partial(y, z[n, j]) == (q[n, j] - p[n, j]) / (N * T)
+            partial(y, z[n, j]) == (p_student[n, j] - p_teacher[n, j]) / (N * T)
         """,
     why=(
         """The backward computes both softmaxes again, from the logits and each row's maximum and
@@ -235,9 +236,9 @@ def cross_entropy_loss_page(z: Array, t: Array, N: int, K: int, dy: Array) -> Re
     ),
     conventions=DISTILLATION_CONVENTIONS,
 )
-def distillation_loss_page(z: Array, t: Array, T: float, N: int, dy: Array) -> Results:
-    q = softmax(z / T)
-    p = softmax(t / T)
-    y = 1 / N * total(p * log(p / q))
-    dz = dy / (N * T) * (q - p)
+def distillation_loss_page(z: Array, z_teacher: Array, T: float, N: int, dy: Array) -> Results:
+    p_student = softmax(z / T)
+    p_teacher = softmax(z_teacher / T)
+    y = 1 / N * total(p_teacher * log(p_teacher / p_student))
+    dz = dy / (N * T) * (p_student - p_teacher)
     return y, dz

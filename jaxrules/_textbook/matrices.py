@@ -30,35 +30,35 @@ _SAVES = "The eigenvalues and eigenvectors, and $A$ for second derivatives."
     "the formula of Daleckii and Krein.",
     sizes=_SIZES,
     symbols=f"""{_SYMBOLS}
-        p  scalar  `exponent`
+        r  scalar  `exponent`
         """,
     derivation="""
         A matrix commutes with its own powers:
             sym(A) @ y == y @ sym(A)
         Change $A$ a little, apply the product rule to both sides, and write the result in the basis
         $U$, where both matrices are diagonal. Entry by entry it says that $lam[i] - lam[j]$ times
-        the change of $y$ equals $lam[i]**p - lam[j]**p$ times the change of $sym(A)$. On the
-        diagonal, an eigenvalue moves by that entry's change, and its power by the usual slope.
+        the change of $y$ equals $lam[i]**r - lam[j]**r$ times the change of $sym(A)$. On the
+        diagonal, an eigenvalue moves by that entry's change, and its power by the usual derivative.
         So in this basis each entry of the change is multiplied by $F[i, j]$. Back in the first:
             partial(y[n, n], A[k, k]) == sum_i(sum_j(F[i, j] * U[n, i]*U[n, j] * U[k, i]*U[k, j]))
         The other entries are alike. Such a map is its own transpose, so the backward pass does the
         same to $dy$:
             U.T @ dA @ U == F * (U.T @ sym(dy) @ U)
-        As two eigenvalues meet, their $F[i, j]$ tends to the slope, and nothing is singular.
+        As two eigenvalues meet, their $F[i, j]$ tends to the derivative, and nothing is singular.
         """,
     why=_WHY,
     saves=_SAVES,
 )
-def spd_power_page(A: Array, p: float, D: int, dy: Array) -> Results:
+def spd_power_page(A: Array, r: float, D: int, dy: Array) -> Results:
     lam = eigenvalues(sym(A))
     U = eigenvectors(sym(A))
-    y = U @ diag(lam**p) @ U.T
+    y = U @ diag(lam**r) @ U.T
     F = entries(
         [
             [
-                p * lam[i] ** (p - 1)
+                r * lam[i] ** (r - 1)
                 if lam[i] == lam[j]
-                else (lam[i] ** p - lam[j] ** p) / (lam[i] - lam[j])
+                else (lam[i] ** r - lam[j] ** r) / (lam[i] - lam[j])
                 for j in range(D)
             ]
             for i in range(D)
@@ -107,24 +107,24 @@ def spd_log_page(A: Array, D: int, dy: Array) -> Results:
         A  K×D  `a`
         s  D    its singular values
         V  D×D  its right singular vectors
-        P  D×D  the symmetric factor, with $A == y @ P$
+        H  D×D  the symmetric factor, with $A == y @ H$
         F  D×D  the reciprocals of the sums of two singular values
         y  K×D  the output
         """,
     derivation="""
         The two factors are fixed by three conditions. One is that $y$ has orthonormal columns,
         and the others are
-            A == y @ P
-            P == P.T
+            A == y @ H
+            H == H.T
         Split a change of $y$ into a part within the span of its columns and a part outside. By the
-        product rule, the part outside is that of $A$'s change, times $inverse(P)$. That is the
+        product rule, the part outside is that of $A$'s change, times $inverse(H)$. That is the
         second term of $dA$, which is 0 for a square matrix.
         As the columns stay orthonormal, the part within is $y$ times an antisymmetric matrix.
-        Multiply the change of $y @ P$ by $y.T$ and subtract the transpose, which removes the
-        symmetric change of $P$. What is left is a Lyapunov equation for that matrix, and the
+        Multiply the change of $y @ H$ by $y.T$ and subtract the transpose, which removes the
+        symmetric change of $H$. What is left is a Lyapunov equation for that matrix, and the
         gradient's $X$ obeys the same one:
-            P @ X + X @ P == G - G.T
-        In the basis $V$, where $P$ is diagonal, it is solved by dividing by $s[i] + s[j]$.
+            H @ X + X @ H == G - G.T
+        In the basis $V$, where $H$ is diagonal, it is solved by dividing by $s[i] + s[j]$.
         """,
     why="""The op takes the singular values from $A$ itself, as $A.T @ A$ would square its condition
     number. Autodiff of that decomposition divides by $s[i]**2 - s[j]**2$, which is 0 at any
@@ -134,10 +134,10 @@ def spd_log_page(A: Array, D: int, dy: Array) -> Results:
 def polar_page(A: Array, D: int, dy: Array) -> Results:
     s = sqrt(eigenvalues(A.T @ A))
     V = eigenvectors(A.T @ A)
-    P = V @ diag(s) @ V.T
-    y = A @ inverse(P)
+    H = V @ diag(s) @ V.T
+    y = A @ inverse(H)
     G = y.T @ dy
     F = entries([[1 / (s[i] + s[j]) for j in range(D)] for i in range(D)])
     X = V @ (F * (V.T @ (G - G.T) @ V)) @ V.T
-    dA = y @ X + (dy - y @ G) @ inverse(P)
+    dA = y @ X + (dy - y @ G) @ inverse(H)
     return y, dA

@@ -20,7 +20,7 @@ family = Family(
 _ROWS = "There are $N$ rows, such as tokens, of $D$ features."
 _SAVES_LITTLE = """The op saves the input and the reciprocal of $sigma$, and computes $x_hat$ again
     in the backward pass."""
-_CENTRED = """The variance comes from centred values, because the mean of the squares less the
+_CENTRED = """The variance comes from centred values, because the mean of the squares minus the
     square of the mean cancels when the mean is large. The mean's own rounding error is kept too,
     and subtracted with it."""
 
@@ -171,7 +171,7 @@ def batch_norm_page(
 
 
 @family.page(
-    "Normalizes a group of channels over all of an example's positions, whatever the batch holds.",
+    "Normalizes a group of channels over all the positions of one example.",
     sizes="Take one group of one example: $N$ positions, such as pixels, and $C$ channels.",
     symbols="""
         x        N×C     the input

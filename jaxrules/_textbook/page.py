@@ -21,6 +21,10 @@ class Row:
         named = re.match(r"`(\w+)`", self.meaning)
         return named[1] if named else self.name
 
+    @property
+    def rank(self) -> int:
+        return 0 if self.shape == "scalar" else len(self.shape.split("×"))
+
 
 @dataclass(frozen=True)
 class Page:

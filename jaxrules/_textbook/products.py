@@ -18,7 +18,7 @@ TRANSPOSED = "With `transpose_weight=True` the weight and its gradient are store
         y  scalar  the output
         """,
     derivation="""
-        Only one term of the sum holds $a[i]$, and there it is multiplied by $b[i]$:
+        Only one term of the sum contains $a[i]$, and there it is multiplied by $b[i]$:
             da[i] == dy * partial(y, a[i]) == dy * b[i]
         The same holds with the two exchanged.
         """,

@@ -116,31 +116,31 @@ def selective_scan_page(
     'The layer of "Gated Delta Networks: Improving Mamba2 with Delta Rule" (Yang, Kautz and '
     "Hatamizadeh, 2025). The state is a matrix from keys to values. Each token decays it, moves "
     "what its key finds there towards its value, and reads with its query.",
-    sizes="""Take one head and a chunk of $n$ tokens, with keys of $d$ features and values of $c$.
-    One index picks a token's row.""",
+    sizes="""Take one head and a chunk of $n$ tokens, with keys of size $d_k$ and values of size
+    $d_v$.""",
     symbols="""
-        Q      n×d  `query`
-        K      n×d  `key`
-        V      n×c  `value`
-        g      n    `log_decay`
-        beta   n    how far each token moves what it finds
-        S      d×c  `initial`: the state before the chunk
-        gamma  n    what is left of that state at each token
-        D      n×n  what is left at one token of what an earlier one wrote
-        G      n×n  how much of that the token's key finds
-        P      n×n  how much of it the token's query finds
-        R      n×c  each value, less what its key finds of the state before the chunk
-        U      n×c  what each token writes under its key
-        W      n×c  what is left of that at the end
-        Y      n×c  the output
-        Z      d×c  the state after the chunk, which is the second output
+        Q      n×d_k    `query`
+        K      n×d_k    `key`
+        V      n×d_v    `value`
+        g      n        `log_decay`
+        beta   n        the step size of each token's correction
+        S      d_k×d_v  `initial`: the state before the chunk
+        gamma  n        the decay of that state up to each token
+        D      n×n      the decay from an earlier token to a later one
+        G      n×n      the inner products of each key with the earlier keys, decayed
+        A      n×n      the inner products of each query with the keys so far, decayed
+        R      n×d_v    each value, minus what its key retrieves from the decayed $S$
+        U      n×d_v    what each token writes under its key
+        W      n×d_v    those writes, decayed to the end of the chunk
+        Y      n×d_v    the output
+        Z      d_k×d_v  the state after the chunk, which is the second output
         """,
     derivation="""
         No state within the chunk is needed. Each is what is left of $S$, and of every $U[j]$ that
         has been written under its key. So this is what a token's key finds, and then corrects:
             U[t] == beta[t] * (V[t] - gamma[t] * (K[t] @ S) - sum_j(G[t, j] * U[j]))
         That is a triangular system for $U$. Given $U$, the outputs are attention without a softmax,
-        and the rule of `matmul` gives $dP$ and $dU$, where no token's write yet changes another's.
+        and the rule of `matmul` gives $dA$ and $dU$, where no token's write yet changes another's.
         A change in $R[t]$ also reaches each later write, through $G$. So the gradient solves the
         transposed system, from the last token to the first:
             dR[t] == beta[t] * (dU[t] - sum_j(G[j, t] * dR[j]))
@@ -170,8 +170,8 @@ def gated_delta_rule_page(
     beta: Array,
     S: Array,
     n: int,
-    d: int,
-    c: int,
+    d_k: int,
+    d_v: int,
     dY: Array,
     dZ: Array,
 ) -> Results:
@@ -186,31 +186,31 @@ def gated_delta_rule_page(
         ]
     )
     G = entries([[indicator(j < t) * D[t, j] * (K[t] @ K[j]) for j in range(n)] for t in range(n)])
-    P = D * (Q @ K.T)
+    A = D * (Q @ K.T)
     R = entries([V[t] - gamma[t] * (K[t] @ S) for t in range(n)])
-    U = zeros((n, c))
+    U = zeros((n, d_v))
     for t in range(n):
         U[t] = beta[t] * (R[t] - sum(G[t, j] * U[j] for j in range(t)))
     W = entries([D[n - 1, t] * U[t] for t in range(n)])
-    Y = entries([gamma[t] * (Q[t] @ S) + P[t] @ U for t in range(n)])
+    Y = entries([gamma[t] * (Q[t] @ S) + A[t] @ U for t in range(n)])
     Z = gamma[n - 1] * S + K.T @ W
     dW = K @ dZ
-    dP = dY @ U.T
-    dU = entries([(P.T @ dY)[t] + D[n - 1, t] * dW[t] for t in range(n)])
-    dR = zeros((n, c))
+    dA = dY @ U.T
+    dU = entries([(A.T @ dY)[t] + D[n - 1, t] * dW[t] for t in range(n)])
+    dR = zeros((n, d_v))
     for t in reversed(range(n)):
         dR[t] = beta[t] * (dU[t] - sum(G[j, t] * dR[j] for j in range(n)))
     dG = entries([[-indicator(j < t) * (dR[t] @ U[j]) for j in range(n)] for t in range(n)])
     dbeta = entries([(dU - G.T @ dR)[t] @ (R - G @ U)[t] for t in range(n)])
     dV = dR
-    dQ = entries([((D * dP) @ K)[t] + gamma[t] * (S @ dY[t]) for t in range(n)])
-    M = (D * dP).T @ Q + (D * dG + (D * dG).T) @ K + W @ dZ.T
+    dQ = entries([((D * dA) @ K)[t] + gamma[t] * (S @ dY[t]) for t in range(n)])
+    M = (D * dA).T @ Q + (D * dG + (D * dG).T) @ K + W @ dZ.T
     dK = entries([M[t] - gamma[t] * (S @ dR[t]) for t in range(n)])
     dS = entries(
         [
             gamma[n - 1] * dZ[i]
             + sum(gamma[t] * (Q[t, i] * dY[t] - K[t, i] * dR[t]) for t in range(n))
-            for i in range(d)
+            for i in range(d_k)
         ]
     )
     dgamma = entries(
@@ -222,7 +222,7 @@ def gated_delta_rule_page(
     dD = entries(
         [
             [
-                (dP[t, j] * Q[t] + dG[t, j] * K[t]) @ K[j] + indicator(t == n - 1) * (dW[j] @ U[j])
+                (dA[t, j] * Q[t] + dG[t, j] * K[t]) @ K[j] + indicator(t == n - 1) * (dW[j] @ U[j])
                 for j in range(n)
             ]
             for t in range(n)
@@ -254,13 +254,14 @@ def gated_delta_rule_page(
         alpha  n×m     the probability of all the paths up to a frame that are then in a state
         beta   n×m     that of all the ways to finish from there
         gamma  n×m     the posterior: how likely the state is at that frame, given the labels
+        Z      scalar  the total probability of the paths that give the labels
         y      scalar  the loss
         """,
     derivation="""
         At any one frame, each path is in exactly one state:
-            P == sum_i(alpha[t, i] * beta[t, i])
+            Z == sum_i(alpha[t, i] * beta[t, i])
         The paths through that state have its emission as a factor once, and the others not at all:
-            e[t, i] * partial(P, e[t, i]) == alpha[t, i] * beta[t, i] == P * gamma[t, i]
+            e[t, i] * partial(Z, e[t, i]) == alpha[t, i] * beta[t, i] == Z * gamma[t, i]
         Several states may have one class, and their terms add up:
             p[t, k] * dp[t, k] == -dy * sum_i(gamma[t, i] * indicator(ell[i] == k))
         The rule of `softmax` subtracts $p[t, k]$ times the sum of these over the classes. That sum
@@ -269,11 +270,11 @@ def gated_delta_rule_page(
         """,
     why=(
         """A long sequence's probabilities underflow, so the op keeps the logarithms of $alpha$,
-        less their maximum at each frame.""",
+        minus their maximum at each frame.""",
         """It never forms $beta$. The posterior has a recursion of its own, in which each state
         hands its share back to the states that its paths came from. That needs no logarithm.""",
-        """Where $P$ is above a half, the op adds up the probability of all the other paths, and
-        takes $P$ as 1 minus that. So a tiny loss keeps its digits.""",
+        """Where $Z$ is above a half, the op adds up the probability of all the other paths, and
+        takes $Z$ as 1 minus that. So a tiny loss stays accurate.""",
         """For a class with most of a frame's probability, the two terms of $dz$ would cancel. It
         gets minus the sum of the others.""",
     ),
@@ -300,9 +301,9 @@ def ctc_loss_page(z: Array, ell: Array, n: int, m: int, K: int, dy: Array) -> Re
     beta = zeros((n, m))
     for t in reversed(range(n)):
         beta[t] = M @ (e[t + 1] * beta[t + 1]) if t < n - 1 else M.T[m - 1]
-    P = alpha[n - 1, m - 2] + alpha[n - 1, m - 1]
-    gamma = alpha * beta / P
-    y = -log(P)
+    Z = alpha[n - 1, m - 2] + alpha[n - 1, m - 1]
+    gamma = alpha * beta / Z
+    y = -log(Z)
     dz = entries(
         [
             [

@@ -21,7 +21,7 @@ _VECTOR = """
     sizes=ALONG_AN_AXIS,
     symbols=_VECTOR,
     derivation="""
-        Each entry appears in the sum once, with slope 1:
+        Each entry appears in the sum once, with the derivative 1:
             dx[i] == dy * partial(y, x[i]) == dy * 1
         So the backward of a sum is a broadcast, just as that of a broadcast is a sum.
         """,
@@ -51,8 +51,8 @@ def _extremum_derivation(which: str) -> str:
     return f"""
         If one entry is the {which}, $y$ follows it, and a small change to any other does nothing:
             partial(y, x[i]) == indicator(x[i] == y)
-        In a tie there is no slope. The op then divides $dy$ equally among the winners, so that the
-        gradients still add up to it:
+        In a tie there is no derivative. The op then divides $dy$ equally among the tied entries, so
+        that the gradients still add up to it:
             total(dx) == dy
         """
 

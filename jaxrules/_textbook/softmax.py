@@ -11,12 +11,12 @@ _ROW = "The vector has $K$ classes. With more axes, each row along `axis` is suc
 ROW_STATISTICS = """In float32 an exponential overflows above 88, so the op first subtracts the
     row's maximum. That entry's term is then exactly 1. The other terms are added up apart from it,
     because 1 plus a tiny sum would round to 1."""
-COMMON_DENOMINATOR = """For a class of probability near 1, the page's gradient is the difference of
+COMMON_DENOMINATOR = """For a class of probability near 1, the formula above is the difference of
     two nearly equal numbers. The op takes it over a common denominator, where the large terms
     cancel exactly."""
-POSITIVE_TERMS = """The op writes the entropy with how far a logit lies below the row's maximum on
-    average. It is then a sum of positive terms, so a confident row's tiny entropy keeps its
-    digits."""
+POSITIVE_TERMS = """The op writes the entropy in terms of the expected gap between a logit and the
+    row's maximum. It is then a sum of positive terms, so the tiny entropy of a confident row
+    stays accurate."""
 MASKED = "An entry that `where` masks counts as −∞ before the exponential, and gets gradient 0."
 IMPOSSIBLE_CLASS = "A class of probability 0 adds 0 to the entropy, though its logarithm is −∞."
 
@@ -29,9 +29,10 @@ IMPOSSIBLE_CLASS = "A class of probability 0 adds 0 to the entropy, though its l
         y  scalar  the output
         """,
     derivation="""
-        Apply the chain rule to the logarithm. Only one term of the sum holds $x[j]$:
+        Apply the chain rule to the logarithm. Only one term of the sum contains $x[j]$:
             partial(y, x[j]) == exp(x[j]) / sum_k(exp(x[k]))
-        That is the softmax. Where `max` gives all of $dy$ to the winner, this shares it out.
+        That is the softmax. Where `max` gives all of $dy$ to the largest entry, this distributes
+        it over all of them.
         """,
     why=ROW_STATISTICS,
     conventions=MASKED,
@@ -80,7 +81,7 @@ def softmax_page(x: Array, dy: Array) -> Results:
         y  K  the log-probabilities
         """,
     derivation="""
-        Every output subtracts the same `logsumexp`, whose slope is the softmax $exp(y)$:
+        Every output subtracts the same `logsumexp`, whose derivative is the softmax $exp(y)$:
             partial(y[i], x[j]) == indicator(i == j) - exp(y[j])
         The chain rule adds up the paths through all the outputs:
             dx[j] == sum_i(dy[i] * partial(y[i], x[j])) == dy[j] - exp(y[j]) * sum_i(dy[i])

@@ -13,23 +13,23 @@ family = Family(
     """The state that a function `f` leaves as it is, found by repeating `f`. The backward pass is
     that of "Reverse accumulation and attractive fixed points" (Christianson, 1994).""",
     sizes="""The state has $D$ entries and the parameters have $K$. A gradient depends only on the
-    slopes of `f` at the solution, so take the affine function with those slopes.""",
+    Jacobians of `f` at the solution, so take the affine function with those Jacobians.""",
     symbols="""
-        p  K    `params`
-        J  D×D  the slopes of `f` along the state
-        B  D×K  its slopes along the parameters
-        b  D    its constant term
-        E  D×D  the identity matrix
-        z  D    the output
+        theta  K    `params`
+        J      D×D  the Jacobian of `f` with respect to the state
+        B      D×K  its Jacobian with respect to the parameters
+        b      D    its constant term
+        E      D×D  the identity matrix
+        z      D    the output
         """,
     derivation="""
-        The output solves its equation for every $p$:
-            z == J @ z + B @ p + b
+        The output solves its equation for every $theta$:
+            z == J @ z + B @ theta + b
         Differentiate both sides. That is the implicit function theorem:
-            partial(z[i], p[k]) == sum_j(J[i, j] * partial(z[j], p[k])) + B[i, k]
-            partial(z[i], p[k]) == sum_j(M[i, j] * B[j, k])
-        The chain rule multiplies this by $dz$, which gives $dp$. The factor $u$ solves an equation
-        of the same kind as $z$ does:
+            partial(z[i], theta[k]) == sum_j(J[i, j] * partial(z[j], theta[k])) + B[i, k]
+            partial(z[i], theta[k]) == sum_j(M[i, j] * B[j, k])
+        The chain rule multiplies this by $dz$, which gives $dtheta$. The factor $u$ solves an
+        equation of the same kind as $z$ does:
             u == J.T @ u + dz
         Repeating it converges as fast as the forward did near the end, as $J.T$ has the eigenvalues
         of $J$.
@@ -38,10 +38,10 @@ family = Family(
     and each product with $J.T$ or $B.T$ is a backward pass of `f` at the solution.""",
     saves="The parameters, what `f` closes over, and the output in at least float32, but no step.",
 )
-def fixed_point_page(p: Array, J: Array, B: Array, b: Array, D: int, dz: Array) -> Results:
+def fixed_point_page(theta: Array, J: Array, B: Array, b: Array, D: int, dz: Array) -> Results:
     E = entries([[indicator(i == j) for j in range(D)] for i in range(D)])
     M = inverse(E - J)
-    z = M @ (B @ p + b)
+    z = M @ (B @ theta + b)
     u = M.T @ dz
-    dp = B.T @ u
-    return z, dp
+    dtheta = B.T @ u
+    return z, dtheta

@@ -76,9 +76,9 @@ def scale_gradient_page(x: Array, c: float, dy: Array) -> Results:
         y      any     the output
         """,
     derivation="""
-        The true slope is that of the identity:
+        The true derivative is that of the identity:
             partial(y, x) == 1
-        The op acts as if the slope were smaller wherever $dy$ is too large:
+        The op acts as if the derivative were smaller wherever $dy$ is too large:
             dx == dy * minimum(1, delta / abs(dy))
         That factor depends on $dy$, which only reverse mode knows. So no function has this
         gradient, and there is no forward mode.
@@ -102,8 +102,8 @@ def clip_gradient_page(x: Array, delta: float, dy: Array) -> Results:
         y  any     the output
         """,
     derivation="""
-        Rounding has the slope 0 almost everywhere, so nothing could be learned through it. Count
-        its error $e$ as a constant instead. The value stays:
+        Rounding has the derivative 0 almost everywhere, so nothing could be learned through it.
+        Count its error $e$ as a constant instead. The output is unchanged:
             y == h * round(v)
         Inside the range the output is then $x + h * e$. Outside it is $h$ times the nearest end:
             partial(y, x) == inside

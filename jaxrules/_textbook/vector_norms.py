@@ -16,14 +16,14 @@ _AT_LEAST_EPSILON = """The op divides by at least `epsilon`. For a shorter vecto
 
 
 @family.page(
-    "The Euclidean length of a vector.",
+    "The Euclidean norm, or length, of a vector.",
     sizes=ALONG_AN_AXIS,
     symbols="""
         x  n       the vector
         y  scalar  its length
         """,
     derivation="""
-        Apply the chain rule to the root, and then to the one square that holds $x[i]$:
+        Apply the chain rule to the root, and then to the one square that contains $x[i]$:
             partial(y, x[i]) == 1 / (2 * y) * 2 * x[i] == x[i] / y
         That is the unit vector along $x$: a length grows fastest in its own direction.
         """,
@@ -45,7 +45,7 @@ def l2_norm_page(x: Array, dy: Array) -> Results:
         """,
     derivation="""
         The input $x[j]$ is in its own numerator, and in the length that divides every entry. That
-        length has the slope $y[j]$, so by the quotient rule
+        length has the derivative $y[j]$, so by the quotient rule
             partial(y[i], x[j]) == (indicator(i == j) - y[i] * y[j]) / r
         The chain rule adds up the paths through all the outputs:
             dx[j] == sum_i(dy[i] * partial(y[i], x[j])) == (dy[j] - y[j] * sum_i(dy[i] * y[i])) / r

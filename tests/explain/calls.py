@@ -9,11 +9,11 @@ import numpy as np
 import jaxrules as jr
 from jaxrules._textbook import matrix_signs, pages
 
-SIZES = {"N": 3, "D": 4, "K": 5, "C": 2, "F": 6, "n": 7, "m": 3, "k": 3, "d": 4, "c": 2}
+SIZES = {"N": 3, "D": 4, "K": 5, "C": 2, "F": 6, "n": 7, "m": 3, "k": 3, "d_k": 4, "d_v": 2}
 KEY = jax.random.key(0)
 NUMBERS = {"T": 0.7, "epsilon": 0.1, "delta": 0.8, "s": 2}
 OWN_SIZES = {
-    "conv": {"n": 5, "k": 2, "m": 4, "F": 3},
+    "conv": {"n": 8, "F": 3},
     "selective_scan": {"n": 4},
     "gated_delta_rule": {"n": 3},
     "ctc_loss": {"n": 5, "m": 7},
@@ -56,7 +56,7 @@ def draw(name):
 
     values = {symbol: value(symbol) for symbol in parameters_of(name)}
     if name == "dropout":
-        values |= {"p": 0.4, "m": 1.0 * np.asarray(jax.random.bernoulli(KEY, 0.6, (3, 2)))}
+        values |= {"r": 0.4, "m": 1.0 * np.asarray(jax.random.bernoulli(KEY, 0.6, (3, 2)))}
     if name == "ctc_loss":
         values["ell"] = np.array([0, 2, 0, 2, 0, 1, 0])
     if name == "grouped_linear":
@@ -109,12 +109,12 @@ PARTS = {
     "ctc_loss": lambda z, ell, **_: jr.ctc_loss(z, ell[1::2]),
     "batch_norm": lambda **values: by_table("batch_norm", values)[0],
     "linear_log_probs": _log_probs,
-    "conv": lambda x, W, b, **_: jr.conv(x, W, b, padding="VALID"),
+    "conv": lambda x, W, b, s, **_: jr.conv(x, W, b, strides=s, padding="VALID"),
     "grouped_linear": lambda x, W, g, **_: jr.grouped_linear(x, W, np.bincount(g)),
-    "fixed_point": lambda p, J, B, b, **_: jr.fixed_point(
-        lambda p, z: J @ z + B @ p + b, p, 0 * b, tolerance=0
+    "fixed_point": lambda theta, J, B, b, **_: jr.fixed_point(
+        lambda theta, z: J @ z + B @ theta + b, theta, 0 * b, tolerance=0
     ),
-    "dropout": lambda x, p, **_: jr.dropout(KEY, x, p),
+    "dropout": lambda x, r, **_: jr.dropout(KEY, x, r),
     "group_norm": lambda x, gamma, beta, epsilon, **_: jr.group_norm(
         x[None], gamma, beta, groups=1, epsilon=epsilon
     )[0],

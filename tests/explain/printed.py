@@ -12,10 +12,22 @@ import numpy as np
 
 TOKEN = re.compile(r"\d+(?:\.\d+)?(?:e-?\d+)?|(?:Σ|argmax)_\{|[^\W\d²³ᵀ](?:[^\W²³ᵀ]|[\u0302′])*|\S")
 # From loose to tight. All are left-associative.
-INFIX = [("and",), ("<", "≤", ">", "="), ("+", "−"), ("·", "/", "@")]
+INFIX = [("and",), ("<", "≤", ">", "="), ("+", "−"), ("·", "⊙", "/", "@")]
+
+
+def _scaled(a, b):
+    assert not (np.ndim(a) and np.ndim(b)), "a product of two arrays needs ⊙"
+    return a * b
+
+
+def _entrywise(a, b):
+    assert np.ndim(a) and np.ndim(b), "a product with a scalar needs a dot"
+    return a * b
+
+
 OPERATORS = {
     **{"and": operator.and_, "<": operator.lt, "≤": operator.le, ">": operator.gt},
-    **{"=": operator.eq, "+": operator.add, "−": operator.sub, "·": operator.mul},
+    **{"=": operator.eq, "+": operator.add, "−": operator.sub, "·": _scaled, "⊙": _entrywise},
     **{"/": operator.truediv, "@": operator.matmul, "^": lambda x, p: (1.0 * x) ** p},
 }
 FUNCTIONS = {
@@ -29,6 +41,7 @@ FUNCTIONS = {
     "min": lambda *x: np.minimum(*x) if x[1:] else np.min(*x),
     "Σ_row": lambda x: x.sum(-1, keepdims=True),
     "mean_row": lambda x: x.mean(-1, keepdims=True),
+    "softmax": lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
     "Σ_batch": lambda x: x.sum(0),
     "mean_batch": lambda x: x.mean(0),
 }
@@ -231,5 +244,5 @@ class Sheet:
 
 def _entry(array, place):
     if not all(0 <= i < size for i, size in zip(place, array.shape, strict=False)):
-        return 0.0
+        return np.zeros(array.shape[len(place) :])
     return np.squeeze(array[place])

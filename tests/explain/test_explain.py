@@ -37,12 +37,12 @@ def formula_of(forward):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("relu", "dx = dy·[x > 0]"),
-        ("gelu", "dx = dy·(Φ(x) + x·φ(x))"),
-        ("sigmoid", "dx = dy·y·(1 − y)"),
-        ("pow", "dx = dy·p·x^(p − 1)"),
+        ("relu", "dx = dy ⊙ [x > 0]"),
+        ("gelu", "dx = dy ⊙ (Φ(x) + x ⊙ φ(x))"),
+        ("sigmoid", "dx = dy ⊙ y ⊙ (1 − y)"),
+        ("pow", "dx = dy ⊙ a ⊙ x^(a − 1)"),
         ("matmul", "dB = Aᵀ @ dy"),
-        ("layer_norm", "dx = (dx̂ − mean_row(dx̂) − x̂·mean_row(dx̂·x̂)) / σ"),
+        ("layer_norm", "dx = (dx̂ − mean_row(dx̂) − x̂ ⊙ mean_row(dx̂ ⊙ x̂)) / σ"),
         ("sum", "No array."),
         ("softmax", "The output y."),
         ("cross_entropy_loss", "dz = (dy / N)·(p − onehot(t))"),
@@ -50,7 +50,7 @@ def formula_of(forward):
             "linear_cross_entropy_loss",
             "For a mean or a sum, dx and dW. The conventions give the exceptions.",
         ),
-        ("conv", "dx[j, c] = Σ_{t<k}(Σ_{f<F}(dy[j − t, f]·W[t, c, f]))"),
+        ("conv", "dW[t, c, f] = Σ_{i<m}(x[s·i + t, c]·dy[i, f])"),
     ],
 )
 def test_reads_like_the_textbook(name, line):
@@ -62,7 +62,7 @@ def test_attention_opens_as_in_a_book():
     start = lines.index("Forward") + 1
     assert lines[start : start + 4] == [
         "M = 0 if mask else −∞",
-        "S = Q @ Kᵀ / √d + M",
+        "S = Q @ Kᵀ / √d_k + M",
         "P = softmax(S)",
         "y = P @ V",
     ]
@@ -80,9 +80,9 @@ def test_the_page_comes_first_then_the_reasons_then_the_source():
 
 def test_a_simple_op_is_typeset_from_the_code_that_runs(monkeypatch):
     assert "The op computes the lines above." in lines_of("exp")
-    assert "da = Σ→a(dy·b)" in lines_of("mul")
+    assert "da = Σ→a(dy ⊙ b)" in lines_of("mul")
     monkeypatch.setattr(jaxrules.rules["exp"], "backward", lambda dy, y: 2 * dy * y)
-    assert "dx = 2·dy·y" in str(explain("exp"))
+    assert "dx = 2·dy ⊙ y" in str(explain("exp"))
 
 
 def test_an_op_with_a_trick_is_not_typeset_without_it():
@@ -93,6 +93,15 @@ def test_an_op_with_a_trick_is_not_typeset_without_it():
 def test_takes_an_op_its_name_or_its_rule():
     ways = (jaxrules.softmax, "softmax", "jaxrules.softmax", jaxrules.rules["softmax"])
     assert {str(explain(way)) for way in ways} == {str(explain("softmax"))}
+
+
+def test_the_notation_is_explained_in_one_place():
+    notation, sentence = explain("notation"), "the entrywise product of two arrays"
+    assert re.search(f"a ⊙ b +{sentence}", str(notation))
+    assert r"a \odot b &" in notation.latex and notation.latex.isascii()
+    assert "".join(whole_catalogue().values()).count(f"| $a \\odot b$ | {sentence}") == 1
+    for op in (*jaxrules.rules, Rule(lambda x: x, lambda dy: dy)):
+        assert str(explained(op)).count('jaxrules.explain("notation")') == 1
 
 
 def test_refuses_anything_else():
@@ -126,7 +135,7 @@ def test_latex_is_portable(name):
 def test_latex_of_a_norm():
     latex = explain("rms_norm").latex
     assert r"\sigma &= \sqrt{\mathrm{mean}_{\text{row}}({x}^{2}) + \varepsilon}" in latex
-    assert r"d\gamma &= \sum_{\text{batch}} dy \cdot \hat{x}" in latex
+    assert r"d\gamma &= \sum_{\text{batch}} dy \odot \hat{x}" in latex
 
 
 def test_catalogue_is_current():
@@ -161,7 +170,7 @@ def test_no_family_takes_an_ops_anchor():
 def test_a_derivation_names_only_earlier_rules():
     for i, page in enumerate(pages.values()):
         used = re.findall(
-            r"(?:rules?|slopes?|that|those) of `(\w+)`", " ".join(page.derivation.split())
+            r"(?:rules?|derivatives?|that|those) of `(\w+)`", " ".join(page.derivation.split())
         )
         assert set(used) <= set(list(pages)[:i])
 
@@ -296,10 +305,10 @@ def test_a_users_rule_with_a_helper_and_a_broadcast():
     lines = lines_of(Rule(scaled_bump_forward, scaled_bump_backward, notes="Smooth."))
     assert {
         "scaled_bump(x, scale, *, width=1.0)",
-        "y = scale·bump(u)",
-        "dscale = Σ→scale(dy·bump(u))",
-        "dx = Σ→x(−2·u·scale·dy·bump(u) / width)",  # from dscale as it was before its sum
-        "bump(t) = exp(−t·t)",
+        "y = scale ⊙ bump(u)",
+        "dscale = Σ→scale(dy ⊙ bump(u))",
+        "dx = Σ→x(−2·u ⊙ scale ⊙ dy ⊙ bump(u) / width)",  # from dscale as it was before its sum
+        "bump(t) = exp(−t ⊙ t)",
         "The input scale; the statistic u.",
         "Smooth.",
     } <= set(lines)
@@ -312,8 +321,9 @@ def test_a_users_rule_with_a_helper_and_a_broadcast():
         (lambda x: (-x) ** 2 + -(x**2), "(−x)² + (−x²)"),
         (lambda x: (x**2) ** 3, "(x²)³"),
         (lambda x: x / (2 * x) / x, "x / (2·x) / x"),
-        (lambda x: x * (x @ x.T), "x·(x @ xᵀ)"),
-        (lambda x: (x * x) @ x, "(x·x) @ x"),
+        (lambda x: x * (x @ x.T), "x ⊙ (x @ xᵀ)"),
+        (lambda x: (x * x) @ x, "(x ⊙ x) @ x"),
+        (lambda x: x * x.sum() * x.shape[0], "x·Σ(x)·shape(x)[0]"),
         (lambda x: x * -2.5e-8, "x·(−2.5e-8)"),
         (lambda x: math.sqrt(2 / math.pi) * x, "√(2 / π)·x"),
         (lambda x: x.sum(-1, keepdims=True), "Σ_row(x)"),
@@ -323,20 +333,20 @@ def test_a_users_rule_with_a_helper_and_a_broadcast():
         (lambda x: x.sum(-1)[..., None], "sum(x, −1)[..., None]"),
         (lambda x: x - x.sum(-1), "x − sum(x, −1)"),
         (lambda x: x - jaxrules.mean(x, 1), "x − mean(x, 1)"),
-        (lambda x: x[:, None] * x[None, :], "x[:, None]·x[None, :]"),
-        (lambda x: x * jnp.expand_dims(x, 1), "x·expand_dims(x, 1)"),
+        (lambda x: x[:, None] * x[None, :], "x[:, None] ⊙ x[None, :]"),
+        (lambda x: x * jnp.expand_dims(x, 1), "x ⊙ expand_dims(x, 1)"),
         (lambda x: x / jnp.sum(jnp.ones_like(x)), "x / Σ(ones_like(x))"),
         (lambda x: x - x.astype(jnp.int32), "x − astype(x, int32)"),
         (lambda x: x - x.astype(int), "x − astype(x, int)"),
         (lambda x: x - jnp.asarray(x, "bfloat16"), 'x − asarray(x, "bfloat16")'),
-        (lambda x: x * (x > 0).astype(x.dtype), "x·[x > 0]"),
+        (lambda x: x * (x > 0).astype(x.dtype), "x ⊙ [x > 0]"),
         (lambda x: 2 * x.astype(jnp.float32), "2·x"),
         (lambda x: jnp.where(x > 0, jnp.log(x), 0), "log(x) if x > 0 else 0"),
-        (lambda x: np.log1p(x) * jax.lax.rsqrt(abs(x)), "log(1 + x)·(1 / √|x|)"),
+        (lambda x: np.log1p(x) * jax.lax.rsqrt(abs(x)), "log(1 + x) ⊙ (1 / √|x|)"),
         (lambda x: jax.lax.max(x, 0.0) + jnp.max(x, 0), "max(x, 0) + max_0(x)"),
         (lambda x: math.log(2, 10) * x, "log(2, 10)·x"),
         (lambda x: x if x.ndim else -x, "x if ndim(x) else −x"),
-        (lambda x: jax.nn.sigmoid(x) * jaxrules.tanh(x), "σ(x)·tanh(x)"),
+        (lambda x: jax.nn.sigmoid(x) * jaxrules.tanh(x), "σ(x) ⊙ tanh(x)"),
     ],
 )
 def test_expressions_keep_their_meaning(forward, formula):
@@ -347,9 +357,11 @@ def test_a_broadcast_is_summed_back_whatever_the_gradient_holds():
     def backward(dy, x):
         return dy, dy * (x - x.mean(-1, keepdims=True))
 
-    assert "dscale = Σ→scale(dy·(x − mean_row(x)))" in lines_of(Rule(lambda x, scale: x, backward))
+    assert "dscale = Σ→scale(dy ⊙ (x − mean_row(x)))" in lines_of(
+        Rule(lambda x, scale: x, backward)
+    )
     table = jnp.ones((3, 4))
-    assert "dx = Σ→x(dy·table)" in lines_of(Rule(lambda x: x * table, lambda dy: dy * table))
+    assert "dx = Σ→x(dy ⊙ table)" in lines_of(Rule(lambda x: x * table, lambda dy: dy * table))
 
 
 def test_one_input_and_no_other_array_is_not_summed():
@@ -410,7 +422,7 @@ def test_a_variable_that_is_assigned_again_is_numbered():
 
 def test_a_textbook_backward_is_typeset_too():
     rule = Rule(lambda x: x**2, lambda dy, x: dy * (x + x), textbook=lambda dy, x: 2 * x * dy)
-    assert "Backward\n  dx = dy·(x + x)\n\nBackward, textbook form\n  dx = 2·x·dy" in str(
+    assert "Backward\n  dx = dy ⊙ (x + x)\n\nBackward, textbook form\n  dx = 2·x ⊙ dy" in str(
         explain(rule)
     )
 

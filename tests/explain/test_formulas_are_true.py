@@ -18,6 +18,8 @@ from tests.explain.printed import FUNCTIONS, Sheet, branches, name_of, names_in,
 
 pytestmark = pytest.mark.usefixtures("x64", "on_cpu")
 each_op = pytest.mark.parametrize("name", jaxrules.rules)
+INDICES = "ijkntcf"
+NOTATION = str(jaxrules.explain("notation"))
 
 
 def assert_equal(got, want, what, tolerance=1e-9):
@@ -30,7 +32,7 @@ def assert_equal(got, want, what, tolerance=1e-9):
 
 def printed(symbol):
     """The name under which a symbol of the code is printed."""
-    if symbol.startswith("d") and symbol not in ("d", "delta"):
+    if symbol.startswith("d") and symbol not in ("d_k", "d_v", "delta"):
         return "d" + printed(symbol[1:])
     return Typesetter(False).name(symbol)
 
@@ -57,7 +59,7 @@ def sheet_of(name, values):
     shapes = {printed(row.name): calls.shape_of(row, name) for row in pages[name].symbols}
     outputs = {printed(y): "d" + printed(y) for y in passes_of(pages[name].code).outputs}
     known = {printed(symbol): x for symbol, x in (calls.sizes_of(name) | values).items()}
-    sizes = set(re.findall(r"\$(\w)\$", pages[name].sizes))
+    sizes = set(re.findall(r"\$(\w+)\$", pages[name].sizes))
     known = {n: x for n, x in known.items() if n in sizes or n in map(printed, values)}
     sheet = Sheet(known, {}, outputs, shapes, calls.FUNCTIONS)
     titles = "Shapes", "Forward", "Backward"
@@ -88,7 +90,7 @@ def test_the_page_gives_what_the_op_does(name):
 @each_op
 def test_the_derivation_is_true(name):
     sheet = sheet_of(name, calls.draw(name))
-    for symbol in sheet.lines:  # `dv` is ∂L/∂v, wherever there is a `v`.
+    for symbol in sheet.lines:  # `dx` is ∂L/∂x, wherever there is an `x`.
         if symbol[0] == "d" and name != "clip_gradient":  # No function has its gradient.
             assert_equal(sheet[symbol], sheet.gradient(symbol[1:]), symbol, 1e-6)
     steps = equations_in(sections_of(pages[name]), "Derivation")
@@ -114,14 +116,14 @@ def test_a_wrong_derivation_is_noticed(old, new, monkeypatch):
 
 @each_op
 def test_every_symbol_is_defined_before_its_use(name):
-    page, known, said = pages[name], {"L"}, ""
+    page, known, said = pages[name], {"L"}, NOTATION
 
     def assert_known(text, local=()):
         tree = parse(text)
         indices = {
             i for x in branches(tree) if isinstance(x, tuple) and x[0] == "at" for i in x[2:]
         }
-        for symbol in names_in(tree) - known - set(local) - (indices & set("ijkntcf")):
+        for symbol in names_in(tree) - known - set(local) - (indices & set(INDICES)):
             assert symbol[0] == "d" and symbol[1:] in known, f"{symbol} in {text}"
         for x in branches(tree):
             if isinstance(x, tuple) and x[0] == "call" and x[1] not in (*FUNCTIONS, *known):
@@ -134,10 +136,10 @@ def test_every_symbol_is_defined_before_its_use(name):
                 said += "".join(x for x in block.pieces if isinstance(x, str))
                 mentioned = [side for x in block.pieces if isinstance(x, Maths) for side in x.text]
                 if section.title == "Shapes":
-                    known |= {side for side in mentioned if len(side) == 1}
-                elif section.title != "Backward":  # which says what dv is, for any v
+                    known |= {side for side in mentioned if re.fullmatch(r"\w(_\w)?", side)}
+                else:
                     for side in mentioned:
-                        assert_known(re.sub(r"^σ\(", "exp(", side.replace(" σ(", " exp(")), "ijt")
+                        assert_known(re.sub(r"^σ\(", "exp(", side.replace(" σ(", " exp(")), "ijtcf")
             elif isinstance(block, Table):
                 known |= {symbol.text[0] for symbol, _, _ in block.rows}
                 sizes = [x for _, shape, _ in block.rows for x in shape.pieces]
@@ -151,3 +153,43 @@ def test_every_symbol_is_defined_before_its_use(name):
                         assert_known(side, local)
                     if section.title != "Derivation":
                         known.add(name_of(left))
+
+
+@each_op
+def test_a_letter_has_one_meaning(name):
+    sheet = sheet_of(name, calls.draw(name))
+    symbols = {*sheet.values, *sheet.lines}
+    titles = "Forward", "Backward", "Derivation"
+    sides = [x for t in titles for line in equations_in(sections_of(pages[name]), t) for x in line]
+    summed = {
+        x[2] for side in sides for x in branches(side) if isinstance(x, tuple) and x[0] == "over"
+    }
+    assert not symbols & {*summed, "d", "L"}
+    for symbol in symbols:
+        if re.fullmatch(r"[pP](_\w+)?", symbol):  # It holds probabilities, and not just one.
+            assert np.all((sheet[symbol] >= 0) & (sheet[symbol] <= 1)), symbol
+            assert np.ndim(sheet[symbol]), symbol
+
+
+@pytest.mark.parametrize("name", ["mul", "mse_loss"])
+def test_the_wrong_sign_for_a_product_is_noticed(name):
+    sheet = sheet_of(name, calls.draw(name))
+    with pytest.raises(AssertionError, match=r"a product .* needs"):
+        sheet.evaluate(parse("dy·a" if name == "mul" else "dy ⊙ x"), {})
+
+
+def test_the_other_options_of_conv_reduce_to_its_page():
+    """As its derivation says, for padding, both dilations and groups."""
+    rng = np.random.default_rng(0)
+    x, W, b, dy = map(rng.standard_normal, [(5, 4), (2, 2, 6), (6,), (5, 6)])
+    padded, dilated = np.zeros((12, 4)), np.zeros((4, 2, 6))
+    padded[1:10:2], dilated[::3] = x, W
+    sizes = {"s": 2, "n": 12, "m": 5, "k": 4, "C": 2, "F": 3}
+    parts = zip(*(np.split(each, 2, -1) for each in (padded, dilated, b, dy)), strict=True)
+    groups = [pages["conv"].code(*inputs, **sizes, dy=dy) for *inputs, dy in parts]
+    y, dx, dW, db = (np.concatenate(each, -1) for each in zip(*groups, strict=True))
+
+    options = {"strides": 2, "padding": [(1, 2)], "dilation": 3, "input_dilation": 2, "groups": 2}
+    want, pullback = jax.vjp(lambda *inputs: jaxrules.conv(*inputs, **options), x, W, b)
+    for got, each in zip((y, dx[1:10:2], dW[::3], db), (want, *pullback(dy)), strict=True):
+        assert_equal(got, each, "conv")
