@@ -1,30 +1,30 @@
 """Every op's backward pass as a plain function, `<op>_backward(dy, <the op's arguments>)`.
 
-Use them to backpropagate by hand, or inside a rule of your own. They run the same code as the
-ops, and like them compute in at least float32, round once and sum broadcasts back.
+Use these functions to backpropagate by hand, or inside a rule of your own. They run the same code
+as the ops. Like the ops, they compute in at least float32, round each result once, and sum each
+gradient over any axes along which its argument was broadcast.
 
-- **`dy`** is ∂L/∂y, the gradient of the loss L for the op's output `y`, and has `y`'s shape. If
-  the op returns a tuple, `dy` is a tuple like it, with None for an output that L does not use. An
-  entry for an index, such as an argmax, is ignored.
+- **`dy`** is the gradient of the loss with respect to the op's output `y`, and has the shape of
+  `y`. If the op returns a tuple, `dy` is a matching tuple, with None for an output that the loss
+  does not use. The entry for an integer output, such as an argmax, is ignored.
 - **The result** has a gradient for each array that the op differentiates, in the order of the
-  arguments: a bare array if there is one, and else a tuple. A loss's target and weighting factors
-  get none, and nor does a setting with a number for its default, such as `elu`'s `alpha`. Take
-  those from `jax.vjp` of the op.
-- **An optional array** that is None has None for its gradient, so a tuple's length never varies.
-- **Each gradient** has its argument's shape and dtype. For integers it has the floating dtype that
-  the arguments promote to.
+  arguments. It is a single array if there is one gradient, and a tuple otherwise. It leaves out a
+  loss's target and weights, and any argument whose default is a number, such as `elu`'s `alpha`.
+  For those gradients, use `jax.vjp` of the op.
+- **An optional array** that is None gets None as its gradient, so the tuple's length is fixed.
+- **Each gradient** has the shape and dtype of its argument. For an integer argument, it has the
+  floating-point dtype that the arguments promote to.
 
-Some take other arguments than their op:
+A few functions take different arguments from their op, and none of its keyword-only arguments:
 
 - `sigmoid_backward`, `tanh_backward` and `softmax_backward` take the output `y` in place of `x`.
-- `layer_norm_backward` and `rms_norm_backward` take the forward pass's statistics, and give a
-  `scale` of None the gradient that ones would get.
-- `linear_backward` takes no bias, and `softmax_backward` no mask.
+- `layer_norm_backward` and `rms_norm_backward` take the forward pass's statistics. If `scale` is
+  None, they return the gradient that a scale of ones would get.
+- `linear_backward` takes no bias, and `softmax_backward` takes no mask.
 - `cross_entropy_loss_backward` names its arguments `prediction` and `target`.
-- These leave out their op's keyword-only arguments.
 
-The functions of attention, `conv`, `embedding`, `max_pool` and `rope` first round a wider `dy` to
-the output's dtype, as `jax.vjp` would need it.
+If `dy` is more precise than the op's output, the functions for attention, `conv`, `embedding`,
+`max_pool` and `rope` first round it to the output's dtype, as `jax.vjp` would require.
 
 Examples:
     >>> x, target = jnp.array([0.5, 3.0]), jnp.zeros(2)
@@ -80,17 +80,23 @@ def _from_output(op: str, dy: ArrayLike, y: ArrayLike, formula: Callable[..., Ar
 
 
 def sigmoid_backward(dy: ArrayLike, y: ArrayLike) -> Array:
-    """`dx = dy·y(1 − y)`, from the output. Unlike the op, it loses the upper tail."""
+    """Return `dx = dy ⊙ y ⊙ (1 − y)`, given the output `y`.
+
+    Unlike the op's own gradient, this is 0 where `y` has rounded to 1.
+    """
     return _from_output("sigmoid_backward", dy, y, lambda dy, y: dy * y * (1 - y))
 
 
 def tanh_backward(dy: ArrayLike, y: ArrayLike) -> Array:
-    """`dx = dy·(1 − y²)`, from the output. Unlike the op, it loses the tails."""
+    """Return `dx = dy ⊙ (1 − y²)`, given the output `y`.
+
+    Unlike the op's own gradient, this is 0 where `y` has rounded to ±1.
+    """
     return _from_output("tanh_backward", dy, y, lambda dy, y: dy * (1 - y**2))
 
 
 def softmax_backward(dy: ArrayLike, y: ArrayLike, axis: Axis = -1) -> Array:
-    """`dx = y·(dy − Σ dy·y)`, from the output."""
+    """Return `dx = y ⊙ (dy − Σ(dy ⊙ y))`, given the output `y`. The sum is along `axis`."""
     y = as_array("softmax_backward", "y", y)
     axis = as_axes("softmax_backward", axis, y.shape)
     return gradients_from_saved(softmax.SOFTMAX, dy, {"x": y}, {"y": y}, axis=axis)[0]
@@ -99,17 +105,18 @@ def softmax_backward(dy: ArrayLike, y: ArrayLike, axis: Axis = -1) -> Array:
 def cross_entropy_loss_backward(
     dy: ArrayLike, prediction: ArrayLike, target: ArrayLike, reduction: str = "mean"
 ) -> Array:
-    """`dprediction = dy·(softmax(prediction) − onehot(target))`, over the count for a mean.
+    """Return `dprediction = dy·(softmax(prediction) − onehot(target))`.
 
-    `prediction` holds the logits. A `target` of probabilities takes the one-hot label's place.
+    `prediction` contains the logits. For a mean, the gradient is also divided by the number of
+    labels that are not ignored. A `target` of probabilities replaces `onehot(target)`.
     """
     return _generated(_entries["cross_entropy_loss"])(dy, prediction, target, reduction)
 
 
 def linear_backward(dy: ArrayLike, x: ArrayLike, weight: ArrayLike) -> tuple[Array, Array]:
-    """`(dx, dweight) = (dy·weightᵀ, xᵀ·dy)` for an `[in, out]` weight.
+    """Return `(dx, dweight) = (dy @ weightᵀ, xᵀ @ dy)`, for a weight of shape `[in, out]`.
 
-    A bias's gradient is `Σ dy`.
+    If the layer has a bias, its gradient is the sum of `dy` over all axes but the last.
     """
     return _generated(_entries["linear"])(dy, x, weight)[:2]
 
@@ -123,9 +130,10 @@ def fixed_point_backward(
     tolerance: float = 1e-6,
     max_steps: int = 200,
 ) -> Any:
-    """`dparams = (∂f/∂params)ᵀ·u`, where `u = dy + (∂f/∂z)ᵀ·u`. All three may be pytrees.
+    """Return `dparams = (∂f/∂params)ᵀ @ u`, where `u` solves `u = dy + (∂f/∂z)ᵀ @ u`.
 
-    If you have the solution, pass it as `initial`, and the forward ends at once.
+    `dy`, `params` and `initial` may be pytrees. If you already have the solution `z`, pass it as
+    `initial`, and the forward iteration ends at once.
     """
     solve = partial(solvers.fixed_point, f, initial=initial, tolerance=tolerance)
     return jax.vjp(partial(solve, max_steps=max_steps), params)[1](dy)[0]
@@ -155,9 +163,9 @@ def layer_norm_backward(
     variance: ArrayLike,
     epsilon: float = 1e-6,
 ) -> tuple[Array, Array, Array]:
-    """`(dx, dscale, dbias)` of a layer norm over the last axis.
+    """Return `(dx, dscale, dbias)` for a layer normalization over the last axis.
 
-    `mean` and `variance` hold one entry per row, with or without a last axis of size 1.
+    `mean` and `variance` have one entry for each row, with or without a last axis of size 1.
     """
     op = "layer_norm_backward"
     x, scale = _norm_inputs(op, x, scale)
@@ -172,9 +180,10 @@ def layer_norm_backward(
 def rms_norm_backward(
     dy: ArrayLike, x: ArrayLike, scale: ArrayLike | None, rms: ArrayLike
 ) -> tuple[Array, Array]:
-    """`(dx, dscale)` of an RMS norm over the last axis.
+    """Return `(dx, dscale)` for an RMS normalization over the last axis.
 
-    `rms` is `√(mean(x²) + ε)`, one entry per row, with or without a last axis of size 1.
+    `rms` is `√(mean(x²) + ε)`. It has one entry for each row, with or without a last axis of size
+    1.
     """
     op = "rms_norm_backward"
     x, scale = _norm_inputs(op, x, scale)

@@ -1,7 +1,7 @@
-"""Drop-in Flax Linen layers that run the hand-written rules. Needs the `flax` extra.
+"""Drop-in Flax Linen layers that run the library's ops. They need the `flax` extra.
 
-Every other name is `flax.linen`'s own, so `from jaxrules import linen as nn` replaces
-`from flax import linen as nn`.
+Any name that is not defined here comes from `flax.linen`, so `from jaxrules import linen as nn`
+replaces `from flax import linen as nn`.
 """
 
 from abc import ABCMeta
@@ -75,10 +75,11 @@ def __getattr__(name: str) -> Any:
 @signed_like(_stock.dot_product_attention)
 @instead_of(_stock.dot_product_attention)
 def dot_product_attention(*args: Any, **kwargs: Any) -> Array | None:
-    """`flax.linen.dot_product_attention`, run by `jaxrules.dot_product_attention`.
+    """A drop-in `flax.linen.dot_product_attention` that runs `jaxrules.dot_product_attention`.
 
-    It has Flax's arguments, so it is a valid `attention_fn`, and Flax's dropout mask. Flax's own
-    code runs for what the rule does not cover, such as a `module` that sows the weights.
+    It takes Flax's arguments, so it can be an `attention_fn`, and draws the same dropout mask. It
+    falls back to Flax's code for calls that the op does not support, such as one with a `module`
+    that sows the attention weights.
     """
     return attend(_stock.dot_product_attention, *args, **kwargs)
 
@@ -87,10 +88,10 @@ def dot_product_attention(*args: Any, **kwargs: Any) -> Array | None:
 
 
 class Dense(_stock.Dense):
-    """`flax.linen.Dense`, with the same arguments and parameters, run by `jaxrules.linear`.
+    """A drop-in `flax.linen.Dense` that runs `jaxrules.linear`.
 
-    Flax's own code runs for what the rule does not cover, such as complex input or a
-    `dot_general`, `dot_general_cls` or `promote_dtype` of your own.
+    It falls back to Flax's code for calls that the op does not support, such as complex input or a
+    custom `dot_general`, `dot_general_cls` or `promote_dtype`.
 
     Examples:
         >>> from jaxrules import linen as nn
@@ -114,10 +115,11 @@ class Dense(_stock.Dense):
 
 
 class LayerNorm(_stock.LayerNorm):
-    """`flax.linen.LayerNorm`, with the same arguments and parameters, run by `jaxrules.layer_norm`.
+    """A drop-in `flax.linen.LayerNorm` that runs `jaxrules.layer_norm`.
 
-    Flax's own code runs for what the rule does not cover, such as a `mask`, an `axis_name`,
-    `force_float32_reductions=False`, or `reduction_axes` other than the `feature_axes`.
+    It falls back to Flax's code for calls that the op does not support, such as a `mask`, an
+    `axis_name`, `force_float32_reductions=False`, or `reduction_axes` that differ from the
+    `feature_axes`.
 
     Examples:
         >>> from jaxrules import linen as nn
@@ -135,9 +137,9 @@ class LayerNorm(_stock.LayerNorm):
 
 
 class RMSNorm(_stock.RMSNorm):
-    """`flax.linen.RMSNorm`, with the same arguments and parameters, run by `jaxrules.rms_norm`.
+    """A drop-in `flax.linen.RMSNorm` that runs `jaxrules.rms_norm`.
 
-    Flax's own code runs in the same cases as for `LayerNorm`.
+    It falls back to Flax's code in the same cases as `LayerNorm`.
 
     Examples:
         >>> from jaxrules import linen as nn
@@ -154,7 +156,7 @@ class RMSNorm(_stock.RMSNorm):
 
 @matching_stock
 class DenseGeneral(_stock.DenseGeneral, metaclass=ABCMeta):
-    """`flax.linen.DenseGeneral`, whose matmul over the last axes is run by `jaxrules.linear`."""
+    """A drop-in `flax.linen.DenseGeneral`. A product over the last axes runs `jaxrules.linear`."""
 
     @_stock.compact
     def __call__(self, inputs: Array) -> Array:
@@ -165,7 +167,7 @@ class DenseGeneral(_stock.DenseGeneral, metaclass=ABCMeta):
 
 @matching_stock
 class Conv(_stock.Conv, metaclass=ABCMeta):
-    """`flax.linen.Conv`, with the same arguments and parameters, run by `jaxrules.conv`."""
+    """A drop-in `flax.linen.Conv` that runs `jaxrules.conv`."""
 
     @_stock.compact
     def __call__(self, inputs: Array) -> Array:
@@ -176,9 +178,9 @@ class Conv(_stock.Conv, metaclass=ABCMeta):
 
 @matching_stock
 class MultiHeadDotProductAttention(_stock.MultiHeadDotProductAttention, metaclass=ABCMeta):
-    """Flax's layer of this name, run by `dot_product_attention` and `jaxrules.linear`.
+    """A drop-in for Flax's layer of this name, which runs the library's attention and `linear`.
 
-    Its dropout masks and its cache are Flax's. An `attention_fn` of your own is kept.
+    It uses Flax's dropout masks and Flax's decoding cache. A custom `attention_fn` is kept.
     """
 
     @_stock.compact
@@ -197,10 +199,13 @@ class MultiHeadAttention(MultiHeadDotProductAttention, _stock.MultiHeadAttention
 
 @matching_stock
 class Embed(_stock.Embed, metaclass=ABCMeta):
-    """`flax.linen.Embed`, run by `jaxrules.embedding`, which sums the gradient in float32."""
+    """A drop-in `flax.linen.Embed` that runs `jaxrules.embedding`.
+
+    It sums the table's gradient in at least float32.
+    """
 
     def __call__(self, inputs: Array) -> Array:
-        """The table's row for each id."""
+        """Look up a row of the table for each id."""
         y = None
         if not (self.is_initializing() or _coverage.unsupported_reason(self, _stock.Embed)):
             y = _hooks.embedded(self.embedding, inputs, self.dtype)
@@ -209,7 +214,10 @@ class Embed(_stock.Embed, metaclass=ABCMeta):
 
 @matching_stock
 class BatchNorm(_stock.BatchNorm, metaclass=ABCMeta):
-    """`flax.linen.BatchNorm`, run by `jaxrules.batch_norm` in training, with Flax's averages."""
+    """A drop-in `flax.linen.BatchNorm` that runs `jaxrules.batch_norm` in training mode.
+
+    It updates the running averages as Flax does.
+    """
 
     @_stock.compact
     def __call__(
@@ -238,7 +246,7 @@ class BatchNorm(_stock.BatchNorm, metaclass=ABCMeta):
 
 @matching_stock
 class GroupNorm(_stock.GroupNorm, metaclass=ABCMeta):
-    """`flax.linen.GroupNorm`, with the same parameters, run by `jaxrules.group_norm`."""
+    """A drop-in `flax.linen.GroupNorm` that runs `jaxrules.group_norm`."""
 
     @_stock.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
@@ -258,7 +266,10 @@ class GroupNorm(_stock.GroupNorm, metaclass=ABCMeta):
 
 @matching_stock
 class Dropout(_stock.Dropout, metaclass=ABCMeta):
-    """`flax.linen.Dropout`, with the same masks, run by `jaxrules.dropout`, which saves none."""
+    """A drop-in `flax.linen.Dropout` that runs `jaxrules.dropout`.
+
+    It draws the same masks as Flax, but does not save them for the backward pass.
+    """
 
     @_stock.compact
     def __call__(
@@ -274,13 +285,15 @@ class Dropout(_stock.Dropout, metaclass=ABCMeta):
 
 
 class SkipGate(_stock.Module):
-    """A skip connection with a learned gate: `s·branch + (1 − s)·skip`, for `s = sigmoid(gate)`.
+    """A skip connection with a learned gate, `s ⊙ branch + (1 − s) ⊙ skip`.
+
+    Here `s = sigmoid(gate)`, and `gate` is the layer's parameter.
 
     Attributes:
-        features: The size of the last axis, for one gate per feature. None for one in all.
-        dtype: The result's dtype. By default the promotion of the inputs and the gate.
+        features: The size of the last axis, for one gate per feature, or None for a single gate.
+        dtype: The result's dtype. By default it is the promotion of the inputs and the gate.
         param_dtype: The gate's dtype.
-        gate_init: Initializes the logit `gate`. The default, zero, mixes the two equally.
+        gate_init: The initializer for `gate`. The default, zero, mixes the two inputs equally.
 
     Examples:
         >>> from jaxrules import linen as nn
@@ -297,7 +310,7 @@ class SkipGate(_stock.Module):
 
     @_stock.compact
     def __call__(self, branch: ArrayLike, skip: ArrayLike) -> Array:
-        """Mix `branch`, which an open gate passes, with `skip`, which a closed gate passes."""
+        """Mix `branch` with `skip`. A large gate selects `branch`."""
         shape = gate_shape("features", self.features)
         gate = self.param("gate", self.gate_init, shape, self.param_dtype)
         operands = gated_operands(gate, branch, skip)

@@ -1,6 +1,6 @@
-"""Drop-in Flax NNX layers that run the hand-written rules. Needs the `flax` extra.
+"""Drop-in Flax NNX layers that run the library's ops. They need the `flax` extra.
 
-Every other name is `flax.nnx`'s own, so `from jaxrules import nnx` replaces
+Any name that is not defined here comes from `flax.nnx`, so `from jaxrules import nnx` replaces
 `from flax import nnx`.
 """
 
@@ -78,10 +78,11 @@ def __getattr__(name: str) -> typing.Any:
 @signed_like(_stock.dot_product_attention)
 @instead_of(_stock.dot_product_attention)
 def dot_product_attention(*args: typing.Any, **kwargs: typing.Any) -> Array | None:
-    """`flax.nnx.dot_product_attention`, run by `jaxrules.dot_product_attention`.
+    """A drop-in `flax.nnx.dot_product_attention` that runs `jaxrules.dot_product_attention`.
 
-    It has Flax's arguments, so it is a valid `attention_fn`, and Flax's dropout mask. Flax's own
-    code runs for what the rule does not cover, such as a `module` that sows the weights.
+    It takes Flax's arguments, so it can be an `attention_fn`, and draws the same dropout mask. It
+    falls back to Flax's code for calls that the op does not support, such as one with a `module`
+    that sows the attention weights.
     """
     return attend(_stock.dot_product_attention, *args, **kwargs)
 
@@ -90,10 +91,10 @@ def dot_product_attention(*args: typing.Any, **kwargs: typing.Any) -> Array | No
 
 
 class Linear(_stock.Linear):
-    """`flax.nnx.Linear`, with the same arguments and parameters, run by `jaxrules.linear`.
+    """A drop-in `flax.nnx.Linear` that runs `jaxrules.linear`.
 
-    Flax's own code runs for what the rule does not cover, such as complex input or a
-    `dot_general`, `promote_dtype` or `preferred_element_type` of your own.
+    It falls back to Flax's code for calls that the op does not support, such as complex input or a
+    custom `dot_general`, `promote_dtype` or `preferred_element_type`.
 
     Examples:
         >>> from jaxrules import nnx
@@ -113,10 +114,10 @@ class Linear(_stock.Linear):
 
 
 class LayerNorm(_stock.LayerNorm):
-    """`flax.nnx.LayerNorm`, with the same arguments and parameters, run by `jaxrules.layer_norm`.
+    """A drop-in `flax.nnx.LayerNorm` that runs `jaxrules.layer_norm`.
 
-    Flax's own code runs for what the rule does not cover, such as a `mask`, an `axis_name`, or
-    `reduction_axes` other than the `feature_axes`.
+    It falls back to Flax's code for calls that the op does not support, such as a `mask`, an
+    `axis_name`, or `reduction_axes` that differ from the `feature_axes`.
 
     Examples:
         >>> from jaxrules import nnx
@@ -131,9 +132,9 @@ class LayerNorm(_stock.LayerNorm):
 
 
 class RMSNorm(_stock.RMSNorm):
-    """`flax.nnx.RMSNorm`, with the same arguments and parameters, run by `jaxrules.rms_norm`.
+    """A drop-in `flax.nnx.RMSNorm` that runs `jaxrules.rms_norm`.
 
-    Flax's own code runs in the same cases as for `LayerNorm`.
+    It falls back to Flax's code in the same cases as `LayerNorm`.
 
     Examples:
         >>> from jaxrules import nnx
@@ -149,7 +150,7 @@ class RMSNorm(_stock.RMSNorm):
 
 @matching_stock
 class LinearGeneral(_stock.LinearGeneral):
-    """`flax.nnx.LinearGeneral`, whose matmul over the last axes is run by `jaxrules.linear`."""
+    """A drop-in `flax.nnx.LinearGeneral`. A product over the last axes runs `jaxrules.linear`."""
 
     @signed_like(_stock.LinearGeneral.__call__)
     def __call__(self, *args: typing.Any, **kwargs: typing.Any) -> Array:
@@ -160,7 +161,7 @@ class LinearGeneral(_stock.LinearGeneral):
 
 @matching_stock
 class Conv(_stock.Conv):
-    """`flax.nnx.Conv`, with the same arguments and parameters, run by `jaxrules.conv`."""
+    """A drop-in `flax.nnx.Conv` that runs `jaxrules.conv`."""
 
     @signed_like(_stock.Conv.__call__)
     def __call__(self, *args: typing.Any, **kwargs: typing.Any) -> Array:
@@ -171,9 +172,9 @@ class Conv(_stock.Conv):
 
 @matching_stock
 class MultiHeadAttention(_stock.MultiHeadAttention):
-    """`flax.nnx.MultiHeadAttention`, run by `dot_product_attention` and `jaxrules.linear`.
+    """A drop-in `flax.nnx.MultiHeadAttention` that runs the library's attention and `linear`.
 
-    Its dropout masks and its cache are Flax's. An `attention_fn` of your own is kept.
+    It uses Flax's dropout masks and Flax's decoding cache. A custom `attention_fn` is kept.
     """
 
     @signed_like(_stock.MultiHeadAttention.__init__)
@@ -192,10 +193,13 @@ class MultiHeadAttention(_stock.MultiHeadAttention):
 
 @matching_stock
 class Embed(_stock.Embed):
-    """`flax.nnx.Embed`, run by `jaxrules.embedding`, which sums the gradient in float32."""
+    """A drop-in `flax.nnx.Embed` that runs `jaxrules.embedding`.
+
+    It sums the table's gradient in at least float32.
+    """
 
     def __call__(self, inputs: Array, out_sharding: typing.Any = None) -> Array:
-        """The table's row for each id."""
+        """Look up a row of the table for each id."""
         y = None
         if out_sharding is None and not _coverage.unsupported_reason(self, _stock.Embed):
             y = _hooks.embedded(self.embedding[...], inputs, self.dtype)
@@ -204,7 +208,10 @@ class Embed(_stock.Embed):
 
 @matching_stock
 class BatchNorm(_stock.BatchNorm):
-    """`flax.nnx.BatchNorm`, run by `jaxrules.batch_norm` in training, with Flax's averages."""
+    """A drop-in `flax.nnx.BatchNorm` that runs `jaxrules.batch_norm` in training mode.
+
+    It updates the running averages as Flax does.
+    """
 
     def __call__(
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
@@ -231,7 +238,7 @@ class BatchNorm(_stock.BatchNorm):
 
 @matching_stock
 class GroupNorm(_stock.GroupNorm):
-    """`flax.nnx.GroupNorm`, with the same parameters, run by `jaxrules.group_norm`."""
+    """A drop-in `flax.nnx.GroupNorm` that runs `jaxrules.group_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         """Normalize each example's groups of channels."""
@@ -248,7 +255,10 @@ class GroupNorm(_stock.GroupNorm):
 
 @matching_stock
 class Dropout(_stock.Dropout):
-    """`flax.nnx.Dropout`, with the same masks, run by `jaxrules.dropout`, which saves none."""
+    """A drop-in `flax.nnx.Dropout` that runs `jaxrules.dropout`.
+
+    It draws the same masks as Flax, but does not save them for the backward pass.
+    """
 
     def __call__(
         self, inputs: Array, *, deterministic: bool | None = None, rngs: typing.Any = None
@@ -267,14 +277,17 @@ class Dropout(_stock.Dropout):
 
 
 class SkipGate(_stock.Module):
-    """A skip connection with a learned gate: `s·branch + (1 − s)·skip`, for `s = sigmoid(gate)`.
+    """A skip connection with a learned gate, `s ⊙ branch + (1 − s) ⊙ skip`.
+
+    Here `s = sigmoid(gate)`, and `gate` is the layer's parameter.
 
     Args:
-        num_features: The size of the last axis, for one gate per feature. None for one in all.
-        dtype: The result's dtype. By default the promotion of the inputs and the gate.
+        num_features: The size of the last axis, for one gate per feature, or None for a single
+            gate.
+        dtype: The result's dtype. By default it is the promotion of the inputs and the gate.
         param_dtype: The gate's dtype.
-        gate_init: Initializes the logit `gate`. The default, zero, mixes the two equally.
-        rngs: Provides the key for `gate_init`.
+        gate_init: The initializer for `gate`. The default, zero, mixes the two inputs equally.
+        rngs: The source of the key for `gate_init`.
         gate_metadata: Metadata for the parameter, such as its sharding.
 
     Examples:
@@ -300,7 +313,7 @@ class SkipGate(_stock.Module):
         self.param_dtype = param_dtype
 
     def __call__(self, branch: ArrayLike, skip: ArrayLike) -> Array:
-        """Mix `branch`, which an open gate passes, with `skip`, which a closed gate passes."""
+        """Mix `branch` with `skip`. A large gate selects `branch`."""
         operands = gated_operands(self.gate[...], branch, skip)
         return jaxrules.skip_gate(*_dtypes.promote_dtype(tuple(operands), dtype=self.dtype))
 
@@ -343,17 +356,18 @@ _DROP_INS = {stock: ours for ours, stock in _ORIGINALS.items()}
 
 
 def convert(model: typing.Any) -> ConversionReport:
-    """Switch a model's layers to the drop-ins, in place.
+    """Switch a model's Flax layers to the drop-in layers, in place.
 
-    Only their classes change, so state, sharing, optimizers and checkpoints stay valid. It leaves
-    subclasses, and layers whose options no rule covers.
+    Only the layers' classes change, so state, shared parameters, optimizers and checkpoints stay
+    valid. Subclasses of Flax's layers, and layers with options that the ops do not support, are
+    left unchanged.
 
     Args:
-        model: An NNX module, or a pytree that holds some.
+        model: An NNX module, or a pytree that contains modules.
 
     Returns:
-        A `ConversionReport` of the layers that were changed, and those that were left, with the
-        reason. Also what no switch of a class can reach: functions, and the loss.
+        A `ConversionReport` that lists the changed layers, and the unchanged ones with the reason.
+        It also lists what you have to change by hand, such as activation functions and the loss.
 
     Examples:
         >>> from flax import nnx
@@ -377,15 +391,16 @@ def convert(model: typing.Any) -> ConversionReport:
 
 
 def revert(model: typing.Any) -> ConversionReport:
-    """Switch a model's drop-in layers to Flax's own classes, in place. It undoes `convert`.
+    """Switch a model's drop-in layers back to Flax's own classes, in place.
 
-    Layers that were built as drop-ins are switched too. It leaves subclasses and `SkipGate`.
+    This undoes `convert`, and also switches layers that were created as drop-ins. Subclasses and
+    `SkipGate` are left unchanged.
 
     Args:
-        model: An NNX module, or a pytree that holds some.
+        model: An NNX module, or a pytree that contains modules.
 
     Returns:
-        A `ConversionReport` of the layers that were changed, and of the others with the reason.
+        A `ConversionReport` that lists the changed layers, and the unchanged ones with the reason.
 
     Examples:
         >>> from jaxrules import nnx

@@ -19,31 +19,57 @@ def _declared(name: str) -> Any:
 
 
 class Rule:
-    """An op declared by its forward and its backward.
+    """A differentiable op, declared by a forward and a backward function.
 
-    `forward` takes arrays, or pytrees of them, by position and fixed options by keyword only. It
-    returns the output (an array or a tuple of them), optionally with a dict of statistics to keep.
+    **`forward`** takes its inputs by position, and its options as keyword-only arguments. An input
+    is an array, a pytree of arrays, or None. Options must be hashable, and each new value compiles
+    again, even `2.0` after `2`. It returns an array or a tuple of arrays, optionally followed by a
+    dict of statistics, which are intermediate values that `backward` may use.
 
-    `backward` takes the cotangent, and then names what it needs, which is all that gets saved:
-    any input, the output as `y`, any statistic, or an input's shape as `<input>_shape`. It may
-    take options too. It returns one gradient for each input that is not a constant.
+    **`backward`** takes the output's gradient `dy` first. Its other parameters are matched by name,
+    and only what they name is saved: an input, the rounded output as `y` (unless an input has that
+    name), a statistic, an input's shape as `<input>_shape`, or a keyword-only option. With several
+    outputs, `dy` and `y` are tuples. It returns one gradient for each input that is not a constant,
+    in order, and with that input's pytree structure.
 
-    The rule does the rest. It widens half precision and integers, rounds each result once, sums
-    broadcast gradients back to their arguments' shapes, and gives them their dtype and sharding.
+    The rule converts half-precision and integer inputs to at least float32, and rounds each result
+    once. It sums each gradient over any broadcast axes, and gives it the dtype and sharding of its
+    input, so `backward` needs no `psum` for a shared parameter. Both passes run with the matmul
+    precision, the 64-bit mode and the random-number settings of the call.
+
+    A rule works under `jit`, `vmap`, `checkpoint`, `jvp` and nested `grad`, with these limits:
+
+    - Forward mode transposes `backward`. It raises a `TypeError` if `backward` is not linear in
+      `dy`, calls back to the host, or uses a `while_loop`.
+    - Higher derivatives differentiate `backward`, and the code that computes the statistics. Use no
+      `stop_gradient` there, and call another rule in place of a `while_loop`. If `backward` is not
+      linear in `dy`, `hessian` takes the output's derivative from `forward`.
+    - Asking for the gradient of an array that `forward` or an option closes over raises a
+      `TypeError`. Pass such an array as an input.
+    - Mistakes in the signatures and in the structure of the results raise errors, but a wrong
+      formula or an accidental broadcast does not. Run `check` on every rule.
+
+    Declare a rule once, at module level, because each `Rule` compiles separately. A rule whose
+    functions are defined at module level can be pickled.
 
     Args:
-        forward: Computes the output.
-        backward: Computes the gradients.
-        name: Used in errors and reports. By default `forward`'s name, less `_forward`.
-        reference: The same function in plain JAX, for `check` to differentiate.
-        textbook: A second backward, in the form that books print, if `backward` rearranges it.
+        forward: The function that computes the output.
+        backward: The function that computes the gradients.
+        name: The name in errors and reports. By default it is the name of `forward`, without a
+            `_forward` suffix.
+        reference: The same function in plain JAX, which `check` differentiates. It should share no
+            helper with `forward`, or a bug in that helper would go unnoticed.
+        textbook: A second backward function in the form that books print, which `explain` shows
+            too.
         notes: Conventions that a reader should know, such as the gradient at a kink.
-        constants: Names of inputs that have no gradient, such as labels and masks. They arrive
-            as they were passed. Differentiating with respect to one raises.
-        output_dtype: The output's dtype, or a function from the other inputs to it. A tuple gives
-            one for each output. By default JAX's promotion, to a float.
-        widen: Whether half-precision arrays arrive as float32. Turn it off for matrix products,
-            and accumulate with `preferred_element_type` instead.
+        constants: The names of inputs that have no gradient, such as labels, masks and random keys.
+            They are not converted. Asking for the gradient of a floating-point one raises an error.
+        output_dtype: The output's dtype, a tuple with one dtype for each output, or a function from
+            the inputs that are not constants to either. The default is the floating-point dtype
+            that the inputs promote to. An integer or boolean output beside a floating-point one
+            keeps its dtype.
+        widen: Whether half-precision inputs are converted to float32. Turn it off for matrix
+            products, and accumulate with `preferred_element_type` instead.
 
     Examples:
         >>> def mul_add_forward(x, scale, shift):

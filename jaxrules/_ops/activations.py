@@ -37,15 +37,15 @@ RELU = declare(
 
 @register(RELU)
 def relu(x: ArrayLike) -> Array:
-    """Rectified linear unit, `max(x, 0)`.
+    """The rectified linear unit, `max(x, 0)`.
 
-    Backward: `dx = dy·[x > 0]`.
+    Backward: `dx = dy ⊙ [x > 0]`. The gradient at 0 is 0.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.vmap(jax.grad(jaxrules.relu))(jnp.array([-1.0, 0.0, 2.0])))
@@ -82,9 +82,9 @@ LEAKY_RELU = declare(
 
 @register(LEAKY_RELU)
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
-    """`x` where it is positive, else `negative_slope·x`.
+    """The leaky ReLU, which is `x` where `x` is positive, and `negative_slope ⊙ x` elsewhere.
 
-    Backward: `dx = dy` if `x > 0`, else `dy·negative_slope`.
+    Backward: `dx = dy` where `x > 0`, and `dx = dy ⊙ negative_slope` elsewhere.
 
     Args:
         x: An array of any shape.
@@ -121,9 +121,9 @@ ELU = declare(
 
 @register(ELU)
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
-    """Exponential linear unit: `x` where it is positive, else `alpha·(eˣ − 1)`.
+    """The exponential linear unit: `x` where `x` is positive, and `alpha ⊙ (eˣ − 1)` elsewhere.
 
-    Backward: `dx = dy` if `x > 0`, else `dy·alpha·eˣ`.
+    Backward: `dx = dy` where `x > 0`, and `dx = dy ⊙ alpha ⊙ eˣ` elsewhere.
 
     Args:
         x: An array of any shape.
@@ -155,13 +155,14 @@ SIGMOID = elementwise(
 def sigmoid(x: ArrayLike) -> Array:
     """The logistic function, `σ(x) = 1 / (1 + e⁻ˣ)`.
 
-    Backward: `dx = dy·y(1 − y)`, evaluated as `dy·σ(x)σ(−x)`, which keeps the tails.
+    Backward: `dx = dy ⊙ y ⊙ (1 − y)`. It is evaluated as `dy ⊙ σ(x) ⊙ σ(−x)`, which stays accurate
+    where `y` rounds to 1.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(f"{jax.grad(jaxrules.sigmoid)(20.0):.4e}")
@@ -179,16 +180,16 @@ TANH = elementwise(
 
 @register(TANH)
 def tanh(x: ArrayLike) -> Array:
-    """Hyperbolic tangent.
+    """The hyperbolic tangent.
 
-    Backward: `dx = dy·(1 − y²)`. To keep the tails it is evaluated with the sigmoid `σ`, as
-    `dy·4σ(2x)σ(−2x)`.
+    Backward: `dx = dy ⊙ (1 − y²)`. It is evaluated with the sigmoid `σ` as `4·dy ⊙ σ(2x) ⊙ σ(−2x)`,
+    which stays accurate where `y` rounds to ±1.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(f"{jax.grad(jaxrules.tanh)(10.0):.4e}")
@@ -214,16 +215,16 @@ GELU = elementwise(
 
 @register(GELU)
 def gelu(x: ArrayLike, approximate: bool = False) -> Array:
-    """Gaussian error linear unit, `x·Φ(x)`, where `Φ` is the standard normal distribution function.
+    """The Gaussian error linear unit, `x ⊙ Φ(x)`, where `Φ` is the standard normal CDF.
 
-    Backward, with the normal density `φ`: `dx = dy·(Φ(x) + x·φ(x))`.
+    Backward: `dx = dy ⊙ (Φ(x) + x ⊙ φ(x))`, where `φ` is the standard normal density.
 
     Args:
         x: An array of any shape.
-        approximate: Use the tanh form of `Φ`, which is the default in `jax.nn`.
+        approximate: Whether to use the tanh approximation of `Φ`, which is the default in `jax.nn`.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.grad(jaxrules.gelu)(0.0))
@@ -237,15 +238,15 @@ SILU = elementwise(maths.silu, maths.silu_grad, reference=lambda x: x / (1 + jnp
 
 @register(SILU)
 def silu(x: ArrayLike) -> Array:
-    """Sigmoid linear unit, also called swish: `x·σ(x)`, where `σ` is the sigmoid.
+    """The sigmoid linear unit, also called swish: `x ⊙ σ(x)`, where `σ` is the sigmoid.
 
-    Backward: `dx = dy·(σ(x) + x·σ(x)σ(−x))`.
+    Backward: `dx = dy ⊙ (σ(x) + x ⊙ σ(x) ⊙ σ(−x))`.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.grad(jaxrules.silu)(jnp.inf))
@@ -259,15 +260,15 @@ SOFTPLUS = elementwise(maths.softplus, maths.sigmoid, reference=lambda x: jnp.lo
 
 @register(SOFTPLUS)
 def softplus(x: ArrayLike) -> Array:
-    """A smooth rectifier, `log(1 + eˣ)`.
+    """The softplus, `log(1 + eˣ)`, which is a smooth version of the ReLU.
 
-    Backward: `dx = dy·sigmoid(x)`.
+    Backward: `dx = dy ⊙ sigmoid(x)`.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.grad(jax.grad(jaxrules.softplus))(0.0))
@@ -290,15 +291,15 @@ MISH = elementwise(_mish, _mish_grad, reference=lambda x: x * jnp.tanh(jnp.log(1
 
 @register(MISH)
 def mish(x: ArrayLike) -> Array:
-    """A smooth activation that dips below 0, `x·tanh(softplus(x))`.
+    """The Mish activation, `x ⊙ tanh(softplus(x))`.
 
-    Backward, with `s = softplus(x)`: `dx = dy·(tanh(s) + x·sigmoid(x) / cosh(s)²)`.
+    Backward: `dx = dy ⊙ (tanh(s) + x ⊙ sigmoid(x) / cosh(s)²)`, where `s = softplus(x)`.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(f"{jax.grad(jaxrules.mish)(0.0):.4f}")
@@ -328,15 +329,15 @@ RELU_SQUARED = declare(
 
 @register(RELU_SQUARED)
 def relu_squared(x: ArrayLike) -> Array:
-    """The square of the rectifier, `max(x, 0)²`.
+    """The square of the ReLU, `max(x, 0)²`.
 
-    Backward: `dx = dy·2x·[x > 0]`.
+    Backward: `dx = 2·dy ⊙ max(x, 0)`.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.vmap(jax.grad(jaxrules.relu_squared))(jnp.array([-1.0, 3.0])))

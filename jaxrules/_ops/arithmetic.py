@@ -38,7 +38,7 @@ NEG = declare(
 
 @register(NEG)
 def neg(x: ArrayLike) -> Array:
-    """`−x`.
+    """The entrywise negation, `−x`.
 
     Backward: `dx = −dy`.
 
@@ -46,7 +46,7 @@ def neg(x: ArrayLike) -> Array:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.grad(jaxrules.neg)(3.0))
@@ -70,15 +70,15 @@ EXP = declare(exp_forward, exp_backward, reference=lambda x: jnp.exp(x))
 
 @register(EXP)
 def exp(x: ArrayLike) -> Array:
-    """`eˣ`.
+    """The entrywise exponential, `eˣ`.
 
-    Backward: `dx = dy·y`.
+    Backward: `dx = dy ⊙ y`.
 
     Args:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.grad(jaxrules.exp)(0.0))
@@ -100,7 +100,7 @@ LOG = declare(log_forward, log_backward, reference=lambda x: jnp.log(x))
 
 @register(LOG)
 def log(x: ArrayLike) -> Array:
-    """The natural logarithm.
+    """The entrywise natural logarithm.
 
     Backward: `dx = dy / x`.
 
@@ -108,7 +108,7 @@ def log(x: ArrayLike) -> Array:
         x: An array of any shape.
 
     Returns:
-        An array like `x`.
+        An array with the shape of `x`.
 
     Examples:
         >>> print(jax.grad(jaxrules.log)(4.0))
@@ -139,9 +139,10 @@ ADD = declare(
 
 @register(ADD)
 def add(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a + b`.
+    """The entrywise sum, `a + b`.
 
-    Backward: `da = dy` and `db = dy`, each summed over the axes that it was broadcast along.
+    Backward: `da = dy` and `db = dy`, each summed over any axes along which its input was
+    broadcast.
 
     Args:
         a: The first term.
@@ -179,13 +180,14 @@ SUB = declare(
 
 @register(SUB)
 def sub(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a − b`.
+    """The entrywise difference, `a − b`.
 
-    Backward: `da = dy` and `db = −dy`, each summed over the axes that it was broadcast along.
+    Backward: `da = dy` and `db = −dy`, each summed over any axes along which its input was
+    broadcast.
 
     Args:
-        a: What to subtract from.
-        b: What to subtract. The two broadcast together.
+        a: The array to subtract from.
+        b: The array to subtract. The two broadcast together.
 
     Returns:
         An array of the broadcast shape.
@@ -221,9 +223,10 @@ MUL = declare(
 
 @register(MUL)
 def mul(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a·b`, elementwise.
+    """The entrywise product, `a ⊙ b`.
 
-    Backward: `da = dy·b` and `db = dy·a`, each summed over the axes that it was broadcast along.
+    Backward: `da = dy ⊙ b` and `db = dy ⊙ a`, each summed over any axes along which its input was
+    broadcast.
 
     Args:
         a: The first factor.
@@ -259,16 +262,17 @@ DIV = declare(
 
 @register(DIV)
 def div(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a / b`, elementwise.
+    """The entrywise quotient, `a / b`.
 
-    Backward: `da = dy / b` and `db = −dy·a / b²`, without forming `b²`.
+    Backward: `da = dy / b` and `db = −dy ⊙ a / b²`. The op never forms `b²`, which could overflow
+    or underflow.
 
     Args:
         a: The numerator.
         b: The denominator. The two broadcast together.
 
     Returns:
-        A floating array of the broadcast shape.
+        A floating-point array of the broadcast shape.
 
     Examples:
         >>> print(f"{jax.grad(jaxrules.div, argnums=1)(1e-25, 1e-25):.0e}")
@@ -319,14 +323,15 @@ POW = declare(
 
 @register(POW)
 def pow(x: ArrayLike, exponent: ArrayLike) -> Array:
-    """`x ** exponent`, elementwise.
+    """The entrywise power, `x ** exponent`.
 
-    Backward, with `p` the exponent: `dx = dy·p·xᵖ⁻¹`, exactly 0 where `p` is 0, and
-    `dp = dy·y·log x`.
+    Backward: `dx = dy ⊙ a ⊙ xᵃ⁻¹` and `da = dy ⊙ y ⊙ log x`, where `a` is the exponent. Where the
+    exponent is 0, `dx` is exactly 0.
 
     Args:
         x: The base.
-        exponent: A number, or an array that broadcasts with `x`.
+        exponent: A number, or an array that broadcasts with `x`. If both are integers, it must not
+            be negative.
 
     Returns:
         An array of the broadcast shape.

@@ -208,53 +208,61 @@ def dot_product_attention(
     dropout_rng: Array | None = None,
     deterministic: bool = False,
 ) -> Any:
-    """Attention of queries `Q` to keys `K` and values `V`, in memory that is linear in the length.
+    """Scaled dot-product attention, in memory that is linear in the sequence length.
 
-    For each head, the scores are `S = scale·Q·Kᵀ + bias`, and `y = P·V` with `P = softmax(S)`.
+    For each head, the scores are `S = scale·(Q @ Kᵀ) + bias`, where `Q`, `K` and `V` are the
+    queries, keys and values. The output is `y = P @ V`, with `P = softmax(S)`. Long sequences are
+    processed in tiles of scores, and tiles that are entirely masked are skipped.
 
-    Backward, for each tile of scores that the mask shows: recompute `P`, then `dV += Pᵀ·dy`,
-    `dP = dy·Vᵀ`, `dS = softmax_backward(dP, P)`, `dQ += scale·dS·K` and `dK += scale·dSᵀ·Q`.
+    Backward: recompute `P`, then `dV = Pᵀ @ dy`, `dP = dy @ Vᵀ`, `dS = P ⊙ (dP − Σ_row(dP ⊙ P))`,
+    `dQ = scale·(dS @ K)` and `dK = scale·(dSᵀ @ Q)`.
 
     Args:
-        query: `[..., queries, heads, dim]`.
-        key: `[..., keys, key heads, dim]`. Consecutive query heads share a key head.
-        value: `[..., keys, key heads, value dim]`.
-        bias: Added to the scores, after `softcap`. Broadcasts to `[..., heads, queries, keys]`.
-        mask: Booleans that broadcast likewise; False hides a key from a query.
-        scale: Multiplies the scores. A number, by default `1 / √dim`. It may be traced and learned.
-        is_causal: Query `i` sees the keys up to `i`.
-        local_window_size: Query `i` sees keys `i − before` to `i + after`, for a pair
-            `(before, after)` or one number for both.
-        segment_ids: Integers `[..., length]`, or a pair for the queries and the keys. A query
-            sees only the keys of its own segment.
-        softcap: Replaces each scaled score `s` by `softcap·tanh(s / softcap)`. It may be traced.
-        query_seq_lengths: Integers that broadcast to the batch axes. The queries from there on see
-            nothing.
-        key_value_seq_lengths: Likewise: the keys from there on are hidden.
-        query_offset: The first query's position among the keys, as with a cache. `is_causal` and
-            `local_window_size` then take query `i` for `i + query_offset`. An integer, or integers
-            that broadcast to the batch axes.
-        sinks: `[heads]`. A logit that joins each row's softmax, unscaled, and has no value.
-        dropout_rate: The chance that a probability is dropped; the rest are divided by
-            `1 − dropout_rate`. A Python number in `[0, 1]`.
-        dropout_key: A random key. The mask is `jax.random.bernoulli`'s for `[..., heads, queries,
-            keys]`, and so Flax's, under JAX's default random settings. Each pass draws it tile by
-            tile, and it is never stored.
-        broadcast_dropout: Whether all sequences and heads share one mask `[queries, keys]`.
-        precision: Of every product in both passes, as for `jnp.matmul`.
+        query: The queries, of shape `[..., queries, heads, d_k]`, where `d_k` is the head size.
+        key: The keys, of shape `[..., keys, key heads, d_k]`. With fewer key heads than query
+            heads, consecutive query heads share a key head, as in grouped-query attention.
+        value: The values, of shape `[..., keys, key heads, d_v]`.
+        bias: An array that is added to the scores, after `softcap`. It must broadcast to
+            `[..., heads, queries, keys]`.
+        mask: Booleans that broadcast to the same shape. False hides a key from a query.
+        scale: The factor for the scores, by default `1 / √d_k`. It may be traced, and has a
+            gradient.
+        is_causal: Whether query `i` attends only to the keys up to `i`.
+        local_window_size: A pair `(before, after)`, or one number for both. Query `i` then attends
+            only to the keys from `i − before` to `i + after`.
+        segment_ids: For packed sequences, integers of shape `[..., length]`, or a pair of such
+            arrays for the queries and the keys. A query attends only to the keys of its own
+            segment.
+        softcap: If given, each scaled score `s` is replaced by `softcap·tanh(s / softcap)`. It may
+            be traced.
+        query_seq_lengths: The number of real queries in each sequence, as integers that broadcast
+            to the batch axes. Later queries attend to nothing.
+        key_value_seq_lengths: The number of real keys in each sequence. Later keys are hidden.
+        query_offset: The position of the first query among the keys, as when decoding with a cache.
+            `is_causal` and `local_window_size` then place query `i` at `i + query_offset`. It is an
+            integer, or integers that broadcast to the batch axes.
+        sinks: Attention sinks, of shape `[heads]`. Each is an extra, unscaled logit in every row's
+            softmax, with no value vector.
+        dropout_rate: The probability that an entry of `P` is dropped, as a Python number in
+            `[0, 1]`. The other entries are divided by `1 − dropout_rate`.
+        dropout_key: A random key. Under JAX's default random settings, the dropout mask is the one
+            that Flax draws: `jax.random.bernoulli` of shape `[..., heads, queries, keys]`. Each
+            pass draws it tile by tile, and it is never stored.
+        broadcast_dropout: Whether all sequences and heads share one dropout mask.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
         return_residual: Whether to return each row's logsumexp too.
-        implementation: "xla", "cudnn" (NVIDIA GPUs) or "splash" (TPUs). In half precision None
-            takes the device's flash attention where that suits the call, and else "xla". There a
-            causal mask or a window alone does not keep a key's NaN from other queries.
-        dropout_rng: Flax's name for `dropout_key`. Linen passes its `attention_fn` only the
-            arguments that it finds by name.
-        deterministic: Turns dropout off, as in Flax.
+        implementation: "xla", or flash attention from "cudnn" (NVIDIA GPUs) or "splash" (TPUs).
+            None chooses flash attention for half-precision calls that suit it, and "xla" otherwise.
+            In flash attention, a causal mask or a window alone does not stop a NaN in a hidden key
+            from reaching other queries.
+        dropout_rng: Flax's name for `dropout_key`, so that the op can be a Linen `attention_fn`.
+        deterministic: Whether to turn dropout off, as in Flax.
 
     Returns:
-        `[..., queries, heads, value dim]`. A query that sees nothing gives zeros.
-        With `return_residual`, a pair of that and the logsumexp `[..., queries, heads]`, which is
-        differentiable and at least float32. It counts the sink but no dropout, and is −∞ for a row
-        with nothing in it.
+        An array of shape `[..., queries, heads, d_v]`, with zeros for a query that attends to
+        nothing. With `return_residual`, a pair of that array and the logsumexp, of shape
+        `[..., queries, heads]`. The logsumexp is differentiable and at least float32. It includes
+        the sink, ignores dropout, and is −∞ for an empty row.
 
     Examples:
         >>> q = k = jnp.zeros((3, 1, 4))

@@ -124,18 +124,21 @@ def bce_loss(
     *,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """Binary cross-entropy of probabilities `p` and targets `t`, `−t·log p − (1 − t)·log(1 − p)`.
+    """The binary cross-entropy of probabilities. If you have logits, use `bce_with_logits_loss`.
 
-    Backward: `dp = dy·(p − t) / (p(1 − p))` and `dt = dy·log((1 − p) / p)`, over the count for a
-    mean. If you have logits, `bce_with_logits_loss` needs no clamp.
+    For a prediction `p` and a target `t`, the loss is `−t ⊙ log p − (1 − t) ⊙ log(1 − p)`.
+
+    Backward: `dp = dy·(p − t) / (p ⊙ (1 − p))` and `dt = dy·log((1 − p) / p)`. For a mean, the
+    gradients are also divided by the total weight.
 
     Args:
         prediction: Probabilities. They are clamped to `[1e-7, 1 − 1e-7]`, and the gradient is
-            the one at the clamped point.
-        target: Probabilities or 0/1 labels, of the same shape.
+            evaluated at the clamped value.
+        target: Probabilities, or labels of 0 and 1, with the same shape.
         reduction: "mean", "sum" or "none".
-        weights: A factor for each entry, which broadcasts to them. A weight of 0 masks its entry.
-            The mean divides by their total, where PyTorch's divides by the count.
+        weights: A factor for each entry's loss, which broadcasts to `prediction`. A weight of 0
+            masks its entry. The mean divides by the total weight, whereas PyTorch's divides by the
+            number of entries.
 
     Returns:
         The loss, in at least float32.
@@ -229,17 +232,18 @@ def bce_with_logits_loss(
     weights: ArrayLike | None = None,
     pos_weight: ArrayLike | None = None,
 ) -> Array:
-    """Binary cross-entropy of `sigmoid(z)` for logits `z` and targets `t`, accurate at any logit.
+    """The binary cross-entropy of `sigmoid(logits)`, which is accurate for logits of any size.
 
-    Backward: `dz = dy·(sigmoid(z) − t)` and `dt = −dy·z`, over the count for a mean.
+    Backward: `dz = dy·(sigmoid(z) − t)` and `dt = −dy·z`, for logits `z` and targets `t`. For a
+    mean, the gradients are also divided by the total weight.
 
     Args:
         logits: An array of any shape.
-        target: Probabilities or 0/1 labels, of the same shape.
+        target: Probabilities, or labels of 0 and 1, with the same shape.
         reduction: "mean", "sum" or "none".
-        weights: As in `bce_loss`.
-        pos_weight: A factor for the term of the positive class, `−t·log sigmoid(z)`, as in PyTorch.
-            It broadcasts to the logits, and does not enter the mean's total.
+        weights: A factor for each entry's loss, as in `bce_loss`.
+        pos_weight: A factor for the positive class's term, `−t ⊙ log sigmoid(z)`, as in PyTorch. It
+            broadcasts to the logits, and does not change what a mean divides by.
 
     Returns:
         The loss, in at least float32.

@@ -112,24 +112,28 @@ def batch_norm(
     epsilon: float = 1e-5,
     axis_name: Hashable = None,
 ) -> tuple[Array, Array, Array]:
-    """`x̂·scale + bias`, where `x̂ = (x − mean) / √(variance + ε)` over all axes but the last.
+    """Batch normalization in training mode, with statistics over all axes but the last.
 
-    Backward, with `h = dy·scale`: `dx = (h − mean(h) − x̂·mean(h·x̂)) / √(variance + ε)`,
-    `dscale = Σ dy·x̂` and `dbias = Σ dy`. The mean and the variance are differentiable too.
+    The output is `y = x̂ ⊙ scale + bias`, where `x̂ = (x − mean) / √(variance + ε)`. The variance
+    is computed from centred values, so it stays accurate when the mean is large.
+
+    Backward: `dx = (dx̂ − mean(dx̂) − x̂ ⊙ mean(dx̂ ⊙ x̂)) / √(variance + ε)` with
+    `dx̂ = dy ⊙ scale`, `dscale = Σ(dy ⊙ x̂)` and `dbias = Σ(dy)`. The returned mean and variance
+    are differentiable too. The op saves `x`, the scale and three statistics for each channel.
 
     Args:
-        x: `[batch, ..., channels]`.
-        scale: `[channels]`, a scalar, or None. It may also have `x`'s rank and broadcast to it,
-            as `[batch, 1, 1, channels]` does in FiLM.
-        bias: Likewise.
-        epsilon: Added to the variance. A Python number.
-        axis_name: The axis or axes of `shard_map` or `vmap` over which the batch is split. Under
-            `jit` alone a sharded batch needs none.
+        x: An array of shape `[batch, ..., channels]`.
+        scale: An array of shape `[channels]`, a scalar, or None. It may also have the rank of `x`
+            and broadcast to it, as `[batch, 1, 1, channels]` does in FiLM.
+        bias: The shift, which takes the same forms as `scale`.
+        epsilon: A Python number `ε` that is added to the variance.
+        axis_name: Inside `shard_map` or `vmap`, the named axis or axes over which the batch is
+            split. A batch that is sharded under `jit` alone does not need it.
 
     Returns:
-        `(y, mean, variance)`. `y` has `x`'s shape and dtype. The other two are for running
-        statistics, `[channels]` and at least float32. The variance divides by the number of
-        entries, as Flax's does.
+        The tuple `(y, mean, variance)`, where `y` has the shape and dtype of `x`. The batch's mean
+        and variance have the shape `[channels]` and are at least float32. Updating running
+        statistics from them is left to the caller. The variance is the biased one, as in Flax.
 
     Examples:
         >>> x = jnp.array([[1.0], [5.0]])
@@ -222,21 +226,26 @@ def group_norm(
     groups: int,
     epsilon: float = 1e-6,
 ) -> Array:
-    """`x̂·scale + bias`, where `x̂` is normalized over each example's groups of channels.
+    """Group normalization, with statistics over each group of channels of each example.
 
-    Backward, with `h = dy·scale` and means over a group:
-    `dx = (h − mean(h) − x̂·mean(h·x̂)) / √(variance + ε)`, `dscale = Σ dy·x̂` and `dbias = Σ dy`.
+    The output is `y = x̂ ⊙ scale + bias`, where `x̂ = (x − mean) / √(variance + ε)`. The variance
+    is computed from centred values, so it stays accurate when the mean is large.
+
+    Backward: `dx = (dx̂ − mean(dx̂) − x̂ ⊙ mean(dx̂ ⊙ x̂)) / √(variance + ε)` with
+    `dx̂ = dy ⊙ scale`, `dscale = Σ(dy ⊙ x̂)` and `dbias = Σ(dy)`. The op saves `x`, the scale and
+    three statistics.
 
     Args:
-        x: `[batch, ..., channels]`. Only the first axis is the batch, as in Flax.
-        scale: `[channels]`, a scalar, or None. It may also have `x`'s rank and broadcast to it,
-            as `[batch, 1, 1, channels]` does in FiLM.
-        bias: Likewise.
-        groups: Into how many runs of neighbours the channels are split.
-        epsilon: Added to the variance. A Python number.
+        x: An array of shape `[batch, ..., channels]`. Only the first axis is a batch axis, as in
+            Flax.
+        scale: An array of shape `[channels]`, a scalar, or None. It may also have the rank of `x`
+            and broadcast to it, as `[batch, 1, 1, channels]` does in FiLM.
+        bias: The shift, which takes the same forms as `scale`.
+        groups: The number of groups of consecutive channels. It must divide the number of channels.
+        epsilon: A Python number `ε` that is added to the variance.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> x = jnp.array([[1.0, 3.0, 20.0, 0.0]])

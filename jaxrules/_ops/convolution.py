@@ -108,27 +108,37 @@ def conv(
     groups: int = 1,
     precision: PrecisionLike = None,
 ) -> Array:
-    """A convolution as in Flax, which does not flip the kernel `W`.
+    """A convolution with the channels last. As in Flax and PyTorch, the kernel is not flipped.
 
-    At each position `i`, it sums over the kernel's taps `t`: `y[i] = Σₜ x[i + t]·W[t] + bias`.
+    Along one axis, with the kernel `W` and the stride `s`, the output at position `i` is
+    `y[i] = Σₜ x[s·i + t] @ W[t] + bias`, where `t` runs over the kernel's positions, or taps.
 
-    Backward: `dx[i] = Σₜ dy[i − t]·W[t]ᵀ`, `dW[t] = Σᵢ x[i + t]ᵀ·dy[i]` and `dbias = Σ dy`.
+    Backward: `dx[j] = Σᵢ dy[i] @ W[j − s·i]ᵀ`, which is a transposed convolution,
+    `dW[t] = Σᵢ outer(x[s·i + t], dy[i])` and `dbias = Σᵢ dy[i]`. The op saves its inputs. An entry
+    of `x` that no window reads affects no value or gradient, even if it is NaN.
+
+    The op runs XLA's convolution, except on a CPU, where it has faster code for small depthwise
+    convolutions and for the gradient of a grouped or 1×1 kernel. With several CPU devices and no
+    mesh, or with Auto or Explicit mesh axes, it uses XLA's slower forms.
 
     Args:
-        x: `[..., *spatial, in]`, with one to three spatial axes and any number of batch axes.
-        kernel: `[*window, in / groups, out]`.
-        bias: `[out]`, or None.
-        strides: The window's step: one integer, or one for each spatial axis.
-        padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL" for one spatial axis, an integer, or for
-            each spatial axis an integer or a `(low, high)` pair. Negative numbers crop.
-        dilation: The distance between the kernel's taps.
-        input_dilation: The distance between the input's entries, with zeros in between. It comes
-            before the padding.
-        groups: Into how many independent parts the channels are split. `in` makes it depthwise.
-        precision: As in `lax.conv_general_dilated`. It applies to both passes.
+        x: An array of shape `[..., *spatial, in]`, with one to three spatial axes and any number of
+            batch axes.
+        kernel: An array of shape `[*window, in / groups, out]`.
+        bias: An array of shape `[out]`, or None.
+        strides: The step between windows, as one integer or one for each spatial axis.
+        padding: "SAME", "SAME_LOWER", "VALID", or "CAUSAL" if there is one spatial axis. It may
+            also be an integer, or a sequence with an integer or a `(low, high)` pair for each
+            spatial axis. Negative numbers crop the input.
+        dilation: The spacing of the kernel's taps.
+        input_dilation: The spacing of the input's entries, between which zeros are inserted. It is
+            applied before the padding.
+        groups: The number of independent groups of channels. With one for each input channel, the
+            convolution is depthwise.
+        precision: The precision of both passes, as in `lax.conv_general_dilated`.
 
     Returns:
-        `[..., *spatial, out]`, with an entry for each position of the window.
+        An array of shape `[..., *spatial, out]`, with an entry for each position of the window.
 
     Examples:
         >>> x, kernel = jnp.arange(4.0)[:, None], jnp.ones((2, 1, 1))

@@ -282,30 +282,32 @@ def cross_entropy_loss(
     where: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Array:
-    """Softmax cross-entropy, `−log softmax(logits)[label]`.
+    """The softmax cross-entropy, `−log softmax(logits)[label]`.
 
-    Backward: `dlogits = dy·(softmax(logits) − onehot(label))`, over the count for a mean. The
-    softmax is recomputed from the logits.
+    Backward: `dlogits = dy·(p − onehot(labels))`, where `p = softmax(logits)` is recomputed and not
+    saved. For a mean, the gradient is also divided by the total weight of the labels.
 
     Args:
-        logits: Scores, with the classes along `axis`.
-        labels: Integers shaped like `logits` without `axis`, or probabilities shaped like
-            `logits`. A label out of range raises, or under `jit` makes its row NaN.
-        reduction: "mean", "sum" or "none". The mean divides by the total weight of the labels
-            that count, and is 0 if none does.
-        weights: A factor for each label. A weight of 0 masks its row, whatever its label is.
-        class_weights: A factor for each class, as in PyTorch. With integer labels it also enters
-            the mean's total; with probabilities it does not.
-        ignore_index: An integer label that does not count.
-        label_smoothing: The part of the target that is spread over all classes, as in PyTorch.
-            Like `z_loss` and `softcap`, it may be traced, and has no gradient.
-        z_loss: Adds `z_loss·logsumexp²` to each row's loss. `class_weights` do not apply to it.
-        softcap: Replaces each logit `z` by `softcap·tanh(z / softcap)`. One of `-inf` stays.
+        logits: Unnormalized scores, with the classes along `axis`.
+        labels: Integers with the shape of `logits` without `axis`, or probabilities with the shape
+            of `logits`. A label out of range raises an error, or under `jit` makes its row NaN.
+        reduction: "mean", "sum" or "none". The mean divides by the total weight of the labels that
+            are not ignored, and is 0 if there are none.
+        weights: A factor for each row's loss. A weight of 0 masks its row, whatever its label is.
+        class_weights: A factor for each class, as in PyTorch. With integer labels, it is also part
+            of the total weight that a mean divides by. With probabilities it is not.
+        ignore_index: An integer label whose rows add nothing to the loss or the gradient.
+        label_smoothing: The fraction of the target that is spread evenly over all classes, as in
+            PyTorch. Like `z_loss` and `softcap`, it may be traced, and has no gradient.
+        z_loss: The coefficient of an extra term `z_loss·logsumexp(logits)²` in each row's loss.
+            `class_weights` do not apply to that term.
+        softcap: If given, each logit `z` is replaced by `softcap·tanh(z / softcap)`. A logit of
+            `-inf` stays `-inf`.
         axis: The axis of the classes.
-        where: Booleans, `[classes]` or broadcast to `logits`. False masks a class, such as the
-            padding of a vocabulary: it gets no probability, no smoothing and no gradient. A label
-            that names it has an infinite loss.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        where: Booleans of shape `[classes]`, or that broadcast to `logits`. False masks a class,
+            such as the padding of a vocabulary, which then gets no probability, no smoothing and no
+            gradient. A label that names a masked class has an infinite loss.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
         The loss, in at least float32.

@@ -221,24 +221,33 @@ def ctc_loss(
     blank: int = 0,
     zero_infinity: bool = False,
 ) -> Array:
-    """The CTC loss: `−log` of the probability that the frames spell the labels.
+    """The connectionist temporal classification (CTC) loss, for labels without an alignment.
 
-    Each frame emits a class by its softmax. Repeats are then merged, and blanks removed.
+    Each frame emits a class according to the softmax of its logits. Repeats are then merged, and
+    blanks are removed. The loss is the negative log-probability that the result equals the labels.
+    A loss near 0 stays accurate, which takes extra time when a sequence's loss is below about 1.4.
 
-    Backward: `dlogits = dy·(softmax(logits) − posterior)`, where the posterior is how likely a
-    frame was to emit a class, given the labels. The forward-backward recursion finds it.
+    Backward: `dlogits = dy·(softmax(logits) − posterior)`, where the posterior is the probability
+    that a frame emitted a class, given the labels. Where two classes both fit a frame, the
+    gradient's error is relative to the probability of the less likely one. The op saves two numbers
+    for each frame and label. If there are more than 2²⁴ of those, it recomputes them in chunks.
 
     Args:
-        logits: `[..., frames, classes]`. `-inf` rules a class out.
-        labels: Integers `[..., length]`. One that is out of range or the blank raises, or under
-            `jit` makes its sequence NaN.
-        reduction: "mean", "sum" or "none". The mean is over the sequences: unlike PyTorch's, it
-            does not divide by their lengths.
-        logit_lengths: Integers `[...]`, the frames that count. The others may hold anything.
-        label_lengths: Integers `[...]`, the labels that count. The others may hold anything.
+        logits: Unnormalized scores, of shape `[..., frames, classes]`. A logit of `-inf` rules its
+            class out.
+        labels: Integers of shape `[..., length]`. A label that is out of range or equals `blank`
+            raises an error, or under `jit` makes its sequence's loss NaN. So does a length that is
+            out of range.
+        reduction: "mean", "sum" or "none". The mean is over the sequences. Unlike PyTorch's, it
+            does not divide each loss by its number of labels.
+        logit_lengths: The number of real frames in each sequence, as integers of shape `[...]`.
+            Later frames may contain any values.
+        label_lengths: The number of real labels in each sequence, as integers of shape `[...]`.
+            Later labels may contain any values.
         blank: The class that stands for no label.
-        zero_infinity: Gives a sequence that cannot be aligned the loss 0, and not infinity. It has
-            no gradient either way.
+        zero_infinity: Whether a sequence that cannot be aligned has the loss 0 instead of infinity.
+            Its gradient is 0 either way. An alignment needs a frame for each label, and one more
+            between two equal neighbouring labels.
 
     Returns:
         The loss, in at least float32.

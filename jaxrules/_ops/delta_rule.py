@@ -162,28 +162,39 @@ def gated_delta_rule(
     *,
     segment_ids: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """Gated DeltaNet's recurrence, or without `beta` that of Mamba-2 and linear attention.
+    """The recurrence of Gated DeltaNet, or without `beta` that of Mamba-2 and linear attention.
 
-    Each token decays its head's state, `S ← exp(log_decay)·S`, corrects it,
-    `S ← S + k ⊗ beta·(v − Sᵀk)`, and reads `y = Sᵀq`. Nothing is scaled or normalized.
+    Each head has a state matrix `S`. A token with the query `q`, the key `k` and the value `v`
+    first decays it, `S ← exp(log_decay)·S`, then updates it, `S ← S + beta·outer(k, v − Sᵀ @ k)`,
+    and outputs `y = Sᵀ @ q`. The op does not scale, normalize or gate anything else.
 
-    Backward: a chunk of tokens is a few matmuls and one triangular system, and its gradient is
-    their transposes. One state is saved for each chunk, and `dS` goes from the last to the first.
+    Backward: each chunk of 32 to 128 tokens is a few matrix products and one triangular system,
+    whose transposes give the gradients. The op saves its inputs and one state for each chunk, and
+    passes `dS` from the last chunk to the first.
+
+    A padding token leaves the state unchanged if its `log_decay` and its key are 0. Padding must be
+    finite, because a NaN reaches its whole chunk and all later tokens, even in other segments.
+    Shard the batch or the heads: a sharded length axis is gathered.
 
     Args:
-        query: `[..., length, heads, dk]`.
-        key: Shaped like `query`. With `beta`, the state stays bounded only if `beta·|key|² ≤ 2`.
-        value: `[..., length, heads, dv]`.
-        log_decay: `[..., length, heads]`, usually at most 0. `-inf` forgets everything.
-        beta: `[..., length, heads]`, how much of the value replaces what the key finds. None only
-            adds: `S ← S + k ⊗ v`.
-        initial: The state before the first token, broadcast to `[..., heads, dk, dv]`, or None
-            for 0.
-        segment_ids: Integers that broadcast to `[..., length]`. Where the id changes, the state
-            starts again from 0. The first segment starts from `initial`.
+        query: The queries, of shape `[..., length, heads, d_k]`, for any length.
+        key: The keys, with the shape of `query`. With `beta`, normalize them: the state stays
+            bounded only if `beta·‖k‖² ≤ 2`.
+        value: The values, of shape `[..., length, heads, d_v]`.
+        log_decay: The logarithm of each token's decay, of shape `[..., length, heads]`. It is
+            usually at most 0, and may be very negative. `-inf` resets the state.
+        beta: The step size of each update, of shape `[..., length, heads]`. With None, a token only
+            adds to the state: `S ← S + outer(k, v)`.
+        initial: The state before the first token, which broadcasts to `[..., heads, d_k, d_v]`, or
+            None for zeros. To continue a sequence, pass the last state of the previous call.
+        segment_ids: For packed sequences, integers that broadcast to `[..., length]`. Where the id
+            changes, the state is reset to zeros. The first segment starts from `initial`.
 
     Returns:
-        `y`, shaped like `value`, and the last state `[..., heads, dk, dv]`.
+        The pair of `y`, with the shape of `value`, and the last state, of shape
+        `[..., heads, d_k, d_v]`. The state is at least float32 within a call, but is returned in
+        the dtype of `y`. To avoid rounding it between half-precision calls, pass a float32
+        `initial`, which makes both outputs float32.
 
     Examples:
         >>> key, value = jnp.ones((2, 1, 1)), jnp.array([3.0, 5.0]).reshape(2, 1, 1)

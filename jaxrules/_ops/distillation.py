@@ -211,25 +211,34 @@ def distillation_loss(
     temperature: Number = 1.0,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """`KL(p‖q)` from the teacher's `p = softmax(t / T)` to the student's `q = softmax(z / T)`.
+    """The KL divergence between a teacher's and a student's distributions, given their logits.
 
-    Here `t` and `z` are their logits, and `T` is the temperature. Some libraries multiply the loss
-    by `T²`; this one does not. It is never negative, and keeps its digits when the two are close.
-    Logits of `-inf` are masked; a divergence to a distribution that lacks one of the other's
-    classes is infinite.
+    With the temperature `T`, the distributions are `p_student = softmax(logits / T)` and
+    `p_teacher = softmax(teacher_logits / T)`, and the default loss is `KL(p_teacher‖p_student)`. It
+    is never negative, and stays accurate when the two are close. Some libraries multiply the loss
+    by `T²`, but this one does not.
 
-    Backward: `dz = dy·(q − p) / T`, over the count for a mean. For `beta=1` it is
-    `dy·q·(log(q / p) − KL(q‖p)) / T`. For a `beta` of `β` in between, it is that times `1 − β`,
-    with the mixture `m = βp + (1 − β)q` for `p`.
+    Backward: `dlogits = dy·(p_student − p_teacher) / T`. For a `beta` above 0 it is
+    `dy·c·p_student ⊙ (log(p_student / m) − KL(p_student‖m)) / T`, with the mixture `m` below, and
+    `c = 1 − beta`, except that `c = 1` for `beta=1`. For a mean, the gradient is also divided by
+    the total weight.
+
+    A logit of `-inf` masks its class. The default loss is infinite if only the student masks a
+    class, and still has the gradient above. The reverse divergence is infinite if only the teacher
+    does, and then has the gradient 0. Neither gives NaN.
 
     Args:
-        logits: The student's, with the classes last.
-        teacher_logits: Of the same shape. They are constants: asking for their gradient raises.
-        reduction: "mean", "sum" or "none". The mean is over the tokens, by `weights`.
-        beta: 0 for `KL(p‖q)`, 1 for `KL(q‖p)`, and between them the Jensen-Shannon divergence
-            `β·KL(p‖m) + (1 − β)·KL(q‖m)`, with `m = βp + (1 − β)q`.
-        temperature: Divides both logits. A positive number, which may be traced and learned.
-        weights: A factor for each token. A weight of 0 masks its token.
+        logits: The student's logits, with the classes along the last axis.
+        teacher_logits: The teacher's logits, with the same shape. They are constants, and asking
+            for their gradient raises an error.
+        reduction: "mean", "sum" or "none". The mean is over the tokens, weighted by `weights`.
+        beta: A Python number that selects the divergence. 0 gives `KL(p_teacher‖p_student)`, and 1
+            gives the reverse, `KL(p_student‖p_teacher)`. A number in between gives the generalized
+            Jensen-Shannon divergence, `beta·KL(p_teacher‖m) + (1 − beta)·KL(p_student‖m)`, where
+            `m = beta·p_teacher + (1 − beta)·p_student`.
+        temperature: A positive number that divides both sets of logits. It may be traced, and has a
+            gradient.
+        weights: A factor for each token's loss. A weight of 0 masks its token.
 
     Returns:
         The loss, in at least float32.
@@ -370,28 +379,36 @@ def linear_distillation_loss(
     precision: PrecisionLike = None,
     vocab_axis_name: Hashable | None = None,
 ) -> Array:
-    """`distillation_loss` of two linear layers' outputs, one chunk of tokens at a time.
+    """The `distillation_loss` of two linear layers' outputs, without storing all their logits.
 
-    Backward, for each chunk's logits `z = x·W + bias`: `dz` as in `distillation_loss`, then
-    `dx = dz·Wᵀ` and `dW += xᵀ·dz`. A mean or sum takes four matrix products in all, as autodiff
-    does. With `reduction="none"` both logits are computed again, which makes six.
+    The logits are computed for one chunk of tokens at a time. Tokens of weight 0 are skipped,
+    within the limits that `linear_cross_entropy_loss` describes.
+
+    Backward: for each chunk's logits `z = x @ W + bias`, `dz` is that of `distillation_loss`. Then
+    `dx = dz @ Wᵀ` and `dW += xᵀ @ dz`. A mean or a sum takes four matrix products in all, as
+    autodiff does. With `reduction="none"`, both models' logits are recomputed, which makes six.
 
     Args:
-        x: The student's hidden states, `[*tokens, features]`.
-        weight: `[features, classes]`.
-        teacher_x: The teacher's, which may have another width. Like its weight and bias it is a
-            constant: asking for its gradient raises.
-        teacher_weight: `[teacher's features, classes]`.
+        x: The student's hidden states, of shape `[..., features]`.
+        weight: The student's weight `W`, of shape `[features, classes]`.
+        teacher_x: The teacher's hidden states, which may have another number of features. Like the
+            teacher's weight and bias, they are constants, and asking for their gradient raises an
+            error.
+        teacher_weight: The teacher's weight, of shape `[teacher's features, classes]`.
         reduction: "mean", "sum" or "none".
-        beta: As in `distillation_loss`.
-        temperature: As in `distillation_loss`. The result is not multiplied by its square.
-        weights: A factor for each token. One of weight 0 is skipped.
-        bias: `[classes]`, or None. An entry of `-inf` masks its class.
-        teacher_bias: Likewise.
-        transpose_weight: Both weights are `[classes, features]`, as tied embeddings are.
-        chunk_size: The most tokens in a chunk. By default it suits the device.
-        precision: As in `jnp.matmul`.
-        vocab_axis_name: As in `linear_cross_entropy_loss`, for both weights and biases.
+        beta: Selects the divergence, as in `distillation_loss`.
+        temperature: As in `distillation_loss`. The loss is not multiplied by its square.
+        weights: A factor for each token's loss. A weight of 0 masks its token.
+        bias: The student's bias, of shape `[classes]`, or None. An entry of `-inf` masks its class,
+            such as the padding of a vocabulary.
+        teacher_bias: The teacher's bias, in the same form.
+        transpose_weight: Whether both weights have the shape `[classes, features]`, as tied
+            embeddings do.
+        chunk_size: The largest number of tokens in a chunk. For a large vocabulary, the default is
+            about 512 on a CPU and a few thousand on an accelerator.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
+        vocab_axis_name: As in `linear_cross_entropy_loss`. It applies to both weights and both
+            biases.
 
     Returns:
         The loss, in at least float32.

@@ -47,19 +47,20 @@ DROPOUT = declare(
 
 @register(DROPOUT)
 def dropout(key: Array, x: ArrayLike, rate: float, *, broadcast_dims: Sequence[int] = ()) -> Array:
-    """Sets each entry to 0 with the chance `rate`, and divides the others by `1 − rate`.
+    """Set each entry to 0 with the probability `rate`, and divide the others by `1 − rate`.
 
-    Backward: the same is done to `dy`, with the mask drawn again from the key.
+    Backward: `dx = dy ⊙ mask / (1 − rate)`. The op saves only the key, and draws the mask again
+    from it. Within one `jit`, XLA may still draw the mask once and keep it.
 
     Args:
-        key: A random key. It gives the mask that it gives in Flax. Inside `shard_map`, fold
+        key: A random key, which gives the same mask as in Flax. Inside `shard_map`, fold
             `lax.axis_index` into it, or every device draws the same mask.
-        x: Any array.
-        rate: From 0 to 1. A Python number.
-        broadcast_dims: The axes along which all entries share their fate.
+        x: An array of any shape.
+        rate: A Python number from 0 to 1.
+        broadcast_dims: The axes along which the mask is shared.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> y = jaxrules.dropout(jax.random.key(0), jnp.ones(100), 0.5)

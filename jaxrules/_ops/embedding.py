@@ -45,19 +45,22 @@ EMBEDDING = declare(
 
 @register(EMBEDDING)
 def embedding(table: ArrayLike, ids: ArrayLike, *, dtype: DTypeLike | None = None) -> Array:
-    """The table's row for each id.
+    """Look up a row of `table` for each id.
 
-    Backward: each row of `dtable` is the sum of `dy` over the places where its id occurs. The sum
-    is taken in at least float32: in bfloat16 it would stop growing after a few hundred terms.
+    Backward: each row of `dtable` is the sum of `dy` over the positions at which its id occurs. The
+    op saves only the ids. The sum is taken in at least float32, because in bfloat16 it would stop
+    growing after a few hundred terms. For a half-precision table, that takes temporary memory for
+    one float32 row for each token.
 
     Args:
-        table: `[ids, features]`.
-        ids: Integers of any shape. One that is negative or too large raises, or under `jit`
-            gives NaN.
-        dtype: The result's, if not the table's. Only the chosen rows are narrowed.
+        table: An array of shape `[vocabulary, features]`.
+        ids: Integers of any shape. An id that is too large or negative raises an error, or under
+            `jit` gives NaN. Flax would count a negative id from the end.
+        dtype: The dtype of the result, by default that of the table. A narrower dtype converts only
+            the selected rows.
 
     Returns:
-        `[*ids.shape, features]`.
+        An array of shape `[*ids.shape, features]`.
 
     Examples:
         >>> ids, table = jnp.zeros(4096, int), jnp.ones((2, 1), jnp.bfloat16)

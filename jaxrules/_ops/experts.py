@@ -80,20 +80,28 @@ def _checked_sizes(value: Any, groups: int, rows: Any) -> Array:
 def grouped_linear(
     x: ArrayLike, weights: ArrayLike, group_sizes: ArrayLike, *, precision: PrecisionLike = None
 ) -> Array:
-    """A dense layer in which each expert multiplies only its own rows, as in `lax.ragged_dot`.
+    """The dense layer of a mixture of experts, in which each expert multiplies only its own rows.
 
-    Backward: for the rows of each group `g`, `dx_g = dy_g·W_gᵀ` and `dW_g = x_gᵀ·dy_g`.
+    It computes the same product as `lax.ragged_dot`.
+
+    Backward: `dx_g = dy_g @ W_gᵀ` and `dW_g = x_gᵀ @ dy_g`, for the rows and the weight `W_g` of
+    each group `g`.
+
+    A TPU runs `lax.ragged_dot`, and so does an NVIDIA GPU for up to 1,024 rows. For more rows, a
+    GPU copies a weight matrix for each block of rows, which takes temporary memory of several times
+    the size of the weights. On a mesh, sharded rows or experts are gathered. To keep them sharded,
+    call the op inside `shard_map`.
 
     Args:
-        x: `[rows, in]`, sorted by expert.
-        weights: `[experts, in, out]`.
-        group_sizes: `[experts]` integers: how many consecutive rows each expert takes. They may be
-            0, and may add up to fewer than the rows. A negative size or too large a sum raises an
-            error, and under `jit` gives NaN.
-        precision: As in `jnp.matmul`. It applies to both passes.
+        x: An array of shape `[rows, in]`, whose rows are sorted by expert.
+        weights: An array of shape `[experts, in, out]`.
+        group_sizes: The number of consecutive rows for each expert, as integers of shape
+            `[experts]`. A size may be 0, and the sizes may add up to fewer than `rows`. A negative
+            size, or a sum above `rows`, raises an error, or under `jit` gives NaN.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
 
     Returns:
-        `[rows, out]` floats, with zeros in the rows after the last group.
+        A floating-point array of shape `[rows, out]`, with zeros in any rows after the last group.
 
     Examples:
         >>> weights = jnp.array([2.0, 3.0, 5.0]).reshape(3, 1, 1)

@@ -38,14 +38,15 @@ SKIP_GATE = declare(
 
 @register(SKIP_GATE)
 def skip_gate(gate: ArrayLike, branch: ArrayLike, skip: ArrayLike) -> Array:
-    """A gated skip connection, `s·branch + (1 − s)·skip`, where `s = sigmoid(gate)`.
+    """A gated skip connection, `s ⊙ branch + (1 − s) ⊙ skip`, where `s = sigmoid(gate)`.
 
-    Backward: `dgate = dy·s(1 − s)·(branch − skip)`, `dbranch = dy·s` and `dskip = dy·(1 − s)`.
+    Backward: `dgate = dy ⊙ s ⊙ (1 − s) ⊙ (branch − skip)`, `dbranch = dy ⊙ s` and
+    `dskip = dy ⊙ (1 − s)`.
 
     Args:
-        gate: The gate's logit.
-        branch: What an open gate passes.
-        skip: What a closed gate passes. The three broadcast together.
+        gate: The gate's logit. A large value selects `branch`, and a very negative one `skip`.
+        branch: The output of the layer that may be skipped.
+        skip: The value that bypasses it. The three arrays broadcast together.
 
     Returns:
         An array of the broadcast shape.
@@ -78,9 +79,10 @@ SWIGLU = declare(
 
 @register(SWIGLU)
 def swiglu(gate: ArrayLike, up: ArrayLike) -> Array:
-    """The gated unit of Llama's MLP, `silu(gate)·up`. It saves only its inputs.
+    """The gated unit of Llama's MLP, `silu(gate) ⊙ up`.
 
-    Backward: `dgate = dy·silu′(gate)·up` and `dup = dy·silu(gate)`.
+    Backward: `dgate = dy ⊙ silu′(gate) ⊙ up` and `dup = dy ⊙ silu(gate)`. The op saves only its
+    inputs.
 
     Args:
         gate: The projection that goes through the activation.
@@ -117,14 +119,15 @@ GEGLU = declare(
 
 @register(GEGLU)
 def geglu(gate: ArrayLike, up: ArrayLike, approximate: bool = False) -> Array:
-    """The gated unit of Gemma's MLP, `gelu(gate)·up`. It saves only its inputs.
+    """The gated unit of Gemma's MLP, `gelu(gate) ⊙ up`.
 
-    Backward: `dgate = dy·gelu′(gate)·up` and `dup = dy·gelu(gate)`.
+    Backward: `dgate = dy ⊙ gelu′(gate) ⊙ up` and `dup = dy ⊙ gelu(gate)`. The op saves only its
+    inputs.
 
     Args:
         gate: The projection that goes through the activation.
         up: The projection that it multiplies. The two broadcast together.
-        approximate: Use the tanh form of GELU.
+        approximate: Whether to use the tanh approximation of the GELU.
 
     Returns:
         An array of the broadcast shape.

@@ -54,19 +54,20 @@ PICK = declare(
 
 @register(PICK)
 def pick(x: ArrayLike, index: ArrayLike, axis: int = -1) -> Array:
-    """One entry from each row along `axis`.
+    """Select one entry from each row along `axis`.
 
-    Backward: `dx = dy·onehot(index)`.
+    Backward: `dx = dy·onehot(index)`, for each row.
 
     Args:
         x: An array with at least one axis.
-        index: One index for all rows, or an array with one for each, which broadcasts to `x`'s
-            shape without `axis`. From a vector, any array of indices may pick. Negative ones
-            count from the end. One out of range raises, or under `jit` gives NaN.
+        index: One integer for all rows, or integers that broadcast to the shape of `x` without
+            `axis`. If `x` is a vector, they may have any shape. A negative index counts from the
+            end. An index out of range raises an error, or under `jit` gives NaN.
         axis: The axis to index.
 
     Returns:
-        An array of `x`'s shape without `axis`; for a vector `x`, of `index`'s shape.
+        An array with the shape of `x` without `axis`. If `x` is a vector, it has the shape of
+        `index`.
 
     Examples:
         >>> print(jaxrules.pick(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0])))

@@ -233,45 +233,68 @@ def linear_cross_entropy_loss(
     where: ArrayLike | None = None,
     return_statistics: bool = False,
 ) -> Any:
-    """`cross_entropy_loss(linear(x, weight, bias), labels)`, one chunk of tokens at a time.
+    """The `cross_entropy_loss` of a linear layer's output, without storing all the logits.
 
-    Backward, for each chunk's logits `z = x·W + bias`: `dz = dy·(softmax(z) − onehot(label))`, over
-    the count for a mean, then `dx = dz·Wᵀ` and `dW += xᵀ·dz`.
+    It equals `cross_entropy_loss(linear(x, weight, bias), labels)`, but computes the logits for one
+    chunk of tokens at a time. The tokens and the vocabulary may both be sharded.
 
-    A mean or sum takes three matrix products in all, or one without a gradient. With
-    `reduction="none"` it takes four. With fewer tokens than features (in half precision up to 1.5
-    times as many), or with no more classes than features, `dz` takes
-    less room than the gradients would. It is then kept whole, and every reduction takes three.
-    Otherwise, tokens that are ignored or of weight 0 are skipped.
+    Backward: `dz = dy·(softmax(z) − onehot(labels))` for each chunk's logits `z = x @ W + bias`,
+    then `dx = dz @ Wᵀ` and `dW += xᵀ @ dz`. For a mean, `dz` is also divided by the total weight of
+    the labels.
+
+    **Cost.** A mean or a sum takes three matrix products with its gradients, and one without them.
+    `reduction="none"` takes four, and a frozen `weight` saves one. In two cases `dz` is smaller
+    than the gradients: when tokens < features (in half precision, when tokens ≤ 1.5 × features),
+    and when classes ≤ features and no `chunk_size` is given. A call that trains `weight` then
+    stores `dz` whole, and takes three products for every reduction.
+
+    **Skipped tokens.** Unless `dz` is stored whole, a token is skipped if its label is ignored, or
+    if its weight is 0 and the weights need no gradient. Each device moves its real tokens to the
+    front, and stops after the last chunk that contains one. Shapes and results do not change.
+
+    - Time is saved in whole chunks, so a call that fits in one chunk saves none.
+    - Under `vmap`, the example with the most real tokens sets the time.
+    - With Auto mesh axes, or with several devices and no mesh, tokens are only reordered within
+      blocks of each axis, and the block with the most real tokens sets the time. Explicit axes and
+      `shard_map` do not have this limit.
 
     Args:
-        x: Hidden states, `[..., features]`.
-        weight: `[features, classes]`.
-        labels: Integers, shaped like `x` without its last axis.
+        x: The hidden states, of shape `[..., features]`.
+        weight: The weight `W`, of shape `[features, classes]`. If it is large and in half precision
+            while `x` is float32, it is converted an eighth at a time to save memory. It is
+            converted whole under Auto mesh axes, with several devices and no mesh, and by JAX
+            0.10.2 on a CPU.
+        labels: Integers with the shape of `x` without its last axis. A label out of range raises an
+            error. Under `jit`, it makes a mean or a sum NaN, with the gradients of all tokens.
         reduction: "mean", "sum" or "none".
-        bias: `[classes]`, or None.
-        transpose_weight: The weight is `[classes, features]`, as a tied embedding is.
-        chunk_size: The most tokens in a chunk. By default it suits the device.
-        precision: As in `jnp.matmul`.
-        weights: As in `cross_entropy_loss`.
-        class_weights: As in `cross_entropy_loss`.
-        ignore_index: As in `cross_entropy_loss`.
+        bias: An array of shape `[classes]`, or None.
+        transpose_weight: Whether the weight has the shape `[classes, features]`, as a tied
+            embedding does.
+        chunk_size: The largest number of tokens in a chunk. For a large vocabulary, the default is
+            about 512 on a CPU and a few thousand on an accelerator.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
+        weights: A factor for each token's loss, as in `cross_entropy_loss`.
+        class_weights: A factor for each class, as in `cross_entropy_loss`.
+        ignore_index: An integer label whose tokens add nothing to the loss or the gradients.
         label_smoothing: As in `cross_entropy_loss`.
         z_loss: As in `cross_entropy_loss`.
         softcap: As in `cross_entropy_loss`.
-        vocab_axis_name: Inside `shard_map`, the mesh axis (or a tuple of them) that the classes
-            are split over. `weight` and the arrays by class are then this device's part,
-            while labels count over all classes.
+        vocab_axis_name: Inside `shard_map`, the mesh axis or tuple of axes over which the classes
+            are split. `weight`, `bias`, `class_weights` and `where` are then this device's shards,
+            while the labels index the whole vocabulary.
         implementation: How each chunk's softmax statistics are computed, as in
             `cross_entropy_loss`.
-        where: Booleans, `[classes]`, as in `cross_entropy_loss`. A masked class's part of `weight`
-            must be finite.
-        return_statistics: Also return what a training loop logs, at no further product for the
-            tokens that count. For a differentiable entropy, use `linear_log_probs`.
+        where: Booleans of shape `[classes]`. False masks a class, such as the padding of a
+            vocabulary. The entries of `weight` for a masked class must be finite.
+        return_statistics: Whether to also return each token's argmax, entropy and logsumexp, for
+            logging. If you use them, ignored tokens take the forward pass's matrix product too.
+            Asking for their gradient raises an error: use `linear_log_probs` for that. In forward
+            mode they have their true tangents, which cost more products unless `jit` can drop them.
 
     Returns:
-        The loss, in at least float32. With `return_statistics`, the pair of it and a named tuple
-        of `argmax`, `entropy` and `logsumexp`, for every token, ignored or not.
+        The loss, in at least float32. With `return_statistics`, a pair of the loss and a named
+        tuple of `argmax`, `entropy` and `logsumexp`, each with an entry for every token, ignored or
+        not.
 
     Examples:
         >>> x, labels = jnp.ones((1000, 8)), jnp.zeros(1000, jnp.int32)

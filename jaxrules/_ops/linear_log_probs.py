@@ -207,34 +207,39 @@ def linear_log_probs(
     precision: PrecisionLike = None,
     vocab_axis_name: Hashable | None = None,
 ) -> LogProbs:
-    """Each token's `log q[id]`, entropy, logsumexp and argmax, one chunk of tokens at a time.
+    """The log-probabilities of given ids under a linear layer, without storing all the logits.
 
-    Here `z = (x·W + bias) / temperature` and `q = softmax(z)`. Under `jit`, an output that is not
-    used costs nothing, and then neither does a token with only ignored ids.
+    The op computes `z = (x @ W + bias) / temperature` and `p = softmax(z)` for one chunk of tokens
+    at a time. It returns each token's `log p[id]`, entropy `H`, logsumexp `s` and argmax. Under
+    `jit`, an output that you do not use costs nothing. If you use only `log_probs`, tokens whose
+    ids are all ignored are skipped, within the limits that `linear_cross_entropy_loss` describes.
 
-    Backward, for each chunk, with `H` the entropy and `lse` the logsumexp:
-    `dz = dlog_probs·(onehot(id) − q) − dH·q·(log q + H) + dlse·q`, then `dx = dz·Wᵀ / temperature`
-    and `dW += xᵀ·dz / temperature`. It computes the logits again, so the two passes take four
-    matrix products.
+    Backward: for each token, `dz = dlog_probs·(onehot(id) − p) − dH·p ⊙ (log p + H) + ds·p`. Then
+    `dx = dz @ Wᵀ / temperature` and `dW += xᵀ @ dz / temperature`. The logits are recomputed, so
+    the two passes take four matrix products, or three with a frozen `weight`.
 
     Args:
-        x: Hidden states, `[*tokens, features]`.
-        weight: `[features, classes]`.
-        ids: Integers, `[*tokens]`, or `[*tokens, k]` for several classes of each token. One out of
-            range raises, or under `jit` gives NaN.
-        bias: `[classes]`, or None. An entry of `-inf` masks its class.
-        transpose_weight: The weight is `[classes, features]`, as a tied embedding is.
-        temperature: Divides the logits, after any `softcap`. A positive number, which may be
-            traced and learned: `dtemperature = −Σ dz·z / temperature`.
+        x: The hidden states, of shape `[..., features]`.
+        weight: The weight `W`, of shape `[features, classes]`.
+        ids: Integers of shape `[...]`, or `[..., k]` for `k` classes at each token. An id out of
+            range raises an error, or under `jit` gives NaN.
+        bias: An array of shape `[classes]`, or None. An entry of `-inf` masks its class, such as
+            the padding of a vocabulary.
+        transpose_weight: Whether the weight has the shape `[classes, features]`, as a tied
+            embedding does.
+        temperature: A positive number that divides the logits, after any `softcap`. It may be
+            traced, and has the gradient `−Σ(dz ⊙ z) / temperature`.
         softcap: As in `cross_entropy_loss`.
-        ignore_index: An id whose log-probability is 0.
-        chunk_size: The most tokens in a chunk. By default it suits the device.
-        precision: As in `jnp.matmul`.
+        ignore_index: An id whose log-probability is returned as 0.
+        chunk_size: The largest number of tokens in a chunk. For a large vocabulary, the default is
+            about 512 on a CPU and a few thousand on an accelerator.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
         vocab_axis_name: As in `linear_cross_entropy_loss`.
 
     Returns:
-        A named tuple of `log_probs`, shaped like `ids`, and `entropy`, `logsumexp` and `argmax`,
-        each `[*tokens]`. The first three are differentiable, and at least float32.
+        A named tuple of `log_probs`, with the shape of `ids`, and `entropy`, `logsumexp` and
+        `argmax`, each with an entry for every token, ignored or not. The first three are
+        differentiable and at least float32.
 
     Examples:
         >>> ids = jnp.array([3, -100])

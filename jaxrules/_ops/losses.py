@@ -78,9 +78,10 @@ MSE_LOSS = declare(
 
 @register(MSE_LOSS)
 def mse_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Array:
-    """The squared error of a prediction `p` from its target `t`, `(p − t)²`.
+    """The squared error `(x − t)²` between a prediction `x` and its target `t`.
 
-    Backward: `dp = dy·2(p − t)`, over the count for a mean, and `dt = −dp`.
+    Backward: `dx = 2·dy·(x − t)` and `dt = −dx`. For a mean, the gradients are also divided by the
+    number of entries.
 
     Args:
         prediction: An array of any shape.
@@ -130,9 +131,10 @@ L1_LOSS = declare(
 
 @register(L1_LOSS)
 def l1_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Array:
-    """The absolute error of a prediction `p` from its target `t`, `|p − t|`.
+    """The absolute error `|x − t|` between a prediction `x` and its target `t`.
 
-    Backward: `dp = dy·sign(p − t)`, over the count for a mean, and `dt = −dp`.
+    Backward: `dx = dy·sign(x − t)` and `dt = −dx`. For a mean, the gradients are also divided by
+    the number of entries.
 
     Args:
         prediction: An array of any shape.
@@ -183,15 +185,19 @@ HUBER_LOSS = declare(
 def huber_loss(
     prediction: ArrayLike, target: ArrayLike, reduction: str = "mean", *, delta: Number = 1.0
 ) -> Array:
-    """`(p − t)² / 2` for a prediction `p` within `delta` of its target `t`, and linear beyond.
+    """The Huber loss, which is quadratic for small errors and linear for large ones.
 
-    Backward: `dp = dy·clip(p − t, −delta, delta)`, over the count for a mean, and `dt = −dp`.
+    For a prediction `x` within `delta` of its target `t`, the loss is `(x − t)² / 2`. Further away
+    it is `delta·(|x − t| − delta / 2)`.
+
+    Backward: `dx = dy·clip(x − t, −delta, delta)` and `dt = −dx`. For a mean, the gradients are
+    also divided by the number of entries.
 
     Args:
         prediction: An array of any shape.
         target: An array of the same shape.
         reduction: "mean", "sum" or "none".
-        delta: Where the loss turns linear. A positive number, which may be traced.
+        delta: The error at which the loss becomes linear. It must be positive, and may be traced.
 
     Returns:
         The loss, in at least float32.

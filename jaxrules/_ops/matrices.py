@@ -83,19 +83,26 @@ SPD_POWER = declare(
 
 @register(SPD_POWER)
 def spd_power(a: ArrayLike, exponent: Number) -> Array:
-    """A power of a symmetric positive definite matrix, `U·diag(λᵖ)·Uᵀ`.
+    """A power of a symmetric positive definite matrix, `U @ diag(λʳ) @ Uᵀ`.
 
-    Backward: `da = U·(F ∘ (Uᵀ·dy·U))·Uᵀ`, where `F` holds the divided differences
-    `(λᵢᵖ − λⱼᵖ) / (λᵢ − λⱼ)`. It is right at repeated and nearly repeated eigenvalues.
+    Here `λ` and `U` are the eigenvalues and eigenvectors of `a`, and `r` is the exponent. Matrix
+    products have full precision unless you set another.
+
+    Backward: `da = U @ (F ⊙ (Uᵀ @ sym(dy) @ U)) @ Uᵀ`, with the divided differences
+    `F[i, j] = (λᵢʳ − λⱼʳ) / (λᵢ − λⱼ)`. Unlike autodiff of `eigh`, this is accurate at repeated and
+    nearly repeated eigenvalues. A second derivative may take memory for n³ numbers, and a third
+    raises an error.
 
     Args:
-        a: `[..., n, n]`, of which `(a + aᵀ) / 2` is read. If that is not positive definite, the
-            op raises an error, and under `jit` gives NaN.
-        exponent: `p`. It is 0.5 for the square root, and −0.5 to whiten. It may be traced, and
-            has no gradient.
+        a: Matrices of shape `[..., n, n]`, of which the op uses `(a + aᵀ) / 2`. If that is not
+            positive definite, or is singular to within rounding, the op raises a `ValueError`, or
+            under `jit` or `vmap` gives NaN. For a dense float32 matrix, that begins at a condition
+            number between 10⁶ and 10⁷. Add a multiple of the identity, or use float64.
+        exponent: The power, such as 0.5 for the square root or −0.5 for whitening. It may be
+            traced, and has no gradient.
 
     Returns:
-        An array of `a`'s shape.
+        An array with the shape of `a`.
 
     Examples:
         >>> print(jax.jit(jax.grad(lambda a: jaxrules.spd_power(a, 0.5).sum()))(jnp.eye(2)))
@@ -134,17 +141,23 @@ SPD_LOG = declare(
 
 @register(SPD_LOG)
 def spd_log(a: ArrayLike) -> Array:
-    """The logarithm of a symmetric positive definite matrix, `U·diag(log λ)·Uᵀ`.
+    """The logarithm of a symmetric positive definite matrix, `U @ diag(log λ) @ Uᵀ`.
 
-    Backward: `da = U·(F ∘ (Uᵀ·dy·U))·Uᵀ`, where `F` holds the divided differences
-    `(log λᵢ − log λⱼ) / (λᵢ − λⱼ)`. It is right at repeated and nearly repeated eigenvalues.
+    Here `λ` and `U` are the eigenvalues and eigenvectors of `a`. Matrix products have full
+    precision unless you set another.
+
+    Backward: `da = U @ (F ⊙ (Uᵀ @ sym(dy) @ U)) @ Uᵀ`, with the divided differences
+    `F[i, j] = (log λᵢ − log λⱼ) / (λᵢ − λⱼ)`. Unlike autodiff of `eigh`, this is accurate at
+    repeated and nearly repeated eigenvalues. A second derivative may take memory for n³ numbers,
+    and a third raises an error.
 
     Args:
-        a: `[..., n, n]`, of which `(a + aᵀ) / 2` is read. If that is not positive definite, the
-            op raises an error, and under `jit` gives NaN.
+        a: Matrices of shape `[..., n, n]`, of which the op uses `(a + aᵀ) / 2`. If that is not
+            positive definite, or is singular to within rounding as described for `spd_power`, the
+            op raises a `ValueError`, or under `jit` or `vmap` gives NaN.
 
     Returns:
-        An array of `a`'s shape.
+        An array with the shape of `a`.
 
     Examples:
         >>> print(jax.jit(jax.grad(lambda a: jaxrules.spd_log(a).trace()))(4 * jnp.eye(2)))
@@ -187,17 +200,23 @@ POLAR = declare(
 
 @register(POLAR)
 def polar(a: ArrayLike) -> Array:
-    """The nearest matrix with orthonormal rows or columns: `U·Vᵀ`, for `a = U·diag(s)·Vᵀ`.
+    """The polar factor of `a`, which is the nearest matrix with orthonormal rows or columns.
 
-    Backward: for a square matrix, `da = U·((G − Gᵀ) / (sᵢ + sⱼ))·Vᵀ` with `G = Uᵀ·dy·V`. It is
-    right at repeated singular values, as at a matrix that is orthogonal already.
+    It is `U @ Vᵀ`, for the singular value decomposition `a = U @ diag(s) @ Vᵀ`. Matrix products
+    have full precision unless you set another.
+
+    Backward: for a square matrix, `da = U @ (F ⊙ (G − Gᵀ)) @ Vᵀ`, with `G = Uᵀ @ dy @ V` and
+    `F[i, j] = 1 / (sᵢ + sⱼ)`. Unlike autodiff of `svd`, this is accurate at repeated singular
+    values, such as those of an orthogonal matrix. Derivatives of every order are available.
 
     Args:
-        a: `[..., rows, columns]`. If its rank is not full, the op raises an error, and under `jit`
-            gives NaN.
+        a: Matrices of shape `[..., rows, columns]`. If one is rank-deficient to within rounding, as
+            described for `spd_power`, the op raises a `ValueError`, or under `jit` or `vmap` gives
+            NaN.
 
     Returns:
-        An array of `a`'s shape. A square one's determinant has the sign of `a`'s.
+        An array with the shape of `a`. For a square matrix, its determinant has the same sign as
+        that of `a`.
 
     Examples:
         >>> print(jax.jit(jax.grad(lambda a: jaxrules.polar(a)[0, 1]))(jnp.eye(2)))

@@ -133,22 +133,24 @@ def layer_norm(
     axis: Axis = -1,
     implementation: Implementation = None,
 ) -> Array:
-    """`x̂·scale + bias`, where `x̂ = (x − mean) / √(variance + ε)` along `axis`.
+    """Layer normalization, with statistics along `axis`.
 
-    Backward, with `h = dy·scale`: `dx = (h − mean(h) − x̂·mean(h·x̂)) / √(variance + ε)`,
-    `dscale = Σ dy·x̂` and `dbias = Σ dy`.
+    The output is `y = x̂ ⊙ scale + bias`, where `x̂ = (x − mean) / √(variance + ε)`.
+
+    Backward: `dx = (dx̂ − mean(dx̂) − x̂ ⊙ mean(dx̂ ⊙ x̂)) / √(variance + ε)` with
+    `dx̂ = dy ⊙ scale`, `dscale = Σ(dy ⊙ x̂)` and `dbias = Σ(dy)`.
 
     Args:
         x: An array with at least one axis.
-        scale: Shaped like the normalized axes, a scalar, or None. It may also have `x`'s rank
-            and broadcast to it, as `[batch, 1, width]` does in adaLN.
-        bias: Likewise.
-        epsilon: Added to the variance. A Python number.
+        scale: An array with the shape of the normalized axes, a scalar, or None. It may also have
+            the rank of `x` and broadcast to it, as `[batch, 1, features]` does in adaLN.
+        bias: The shift, which takes the same forms as `scale`.
+        epsilon: A Python number `ε` that is added to the variance.
         axis: The axis or axes to normalize over.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> print(f"{jaxrules.layer_norm(1e4 + jnp.arange(4.0))[3]:.5f}")
@@ -214,22 +216,26 @@ def rms_norm(
     scale_offset: float = 0.0,
     implementation: Implementation = None,
 ) -> Array:
-    """`x / rms · (scale + scale_offset)`, where `rms = √(mean(x²) + ε)` along `axis`.
+    """Root mean square normalization along `axis`.
 
-    Backward, with `h = dy·(scale + scale_offset)`: `dx = (h − x·mean(h·x) / rms²) / rms` and
-    `dscale = Σ dy·x / rms`.
+    The output is `y = x̂ ⊙ (scale + scale_offset)`, where `x̂ = x / rms` and
+    `rms = √(mean(x²) + ε)`.
+
+    Backward: `dx = (dx̂ − x̂ ⊙ mean(dx̂ ⊙ x̂)) / rms` with `dx̂ = dy ⊙ (scale + scale_offset)`, and
+    `dscale = Σ(dy ⊙ x̂)`.
 
     Args:
         x: An array with at least one axis.
-        scale: Shaped like the normalized axes, a scalar, or None for no scaling. It may also
-            have `x`'s rank and broadcast to it, as `[1, 1, heads, dim]` does in a query norm.
-        epsilon: Added to the mean square. A Python number.
+        scale: An array with the shape of the normalized axes, a scalar, or None for no scaling. It
+            may also have the rank of `x` and broadcast to it, as `[1, 1, heads, d_k]` does when
+            normalizing queries.
+        epsilon: A Python number `ε` that is added to the mean square.
         axis: The axis or axes to normalize over.
-        scale_offset: Added to `scale`, if there is one. Gemma uses 1.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        scale_offset: A number that is added to `scale`, if a scale is given. Gemma uses 1.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> print(jaxrules.rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0))
@@ -295,21 +301,23 @@ def add_rms_norm(
     scale_offset: float = 0.0,
     implementation: Implementation = None,
 ) -> tuple[Array, Array]:
-    """Add a block's output to the residual stream, and normalize the sum for the next block.
+    """Add a block's output to the residual stream, and RMS-normalize the sum for the next block.
 
-    Backward: `rms_norm`'s, plus the sum's own cotangent, for both `x` and `residual`.
+    Backward: `dx` and `dresidual` are equal. Each is the gradient that comes back through
+    `rms_norm`, plus the gradient of the returned sum.
 
     Args:
-        x: `[..., features]`.
-        residual: The same shape. It may be float32 while `x` is in half precision.
-        scale: `[features]`, a scalar, or None for no scaling. It may also have `x`'s rank and
-            broadcast to it.
-        epsilon: Added to the mean square. A Python number.
-        scale_offset: Added to `scale`, if there is one.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        x: The block's output, of shape `[..., features]`.
+        residual: The residual stream, with the same shape. It may be float32 while `x` is in half
+            precision.
+        scale: An array of shape `[features]`, a scalar, or None for no scaling. It may also have
+            the rank of `x` and broadcast to it.
+        epsilon: A Python number that is added to the mean square.
+        scale_offset: A number that is added to `scale`, if a scale is given.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
-        The pair of `rms_norm(x + residual, scale)`, in `x`'s dtype, and `x + residual`.
+        The pair `(rms_norm(x + residual, scale), x + residual)`. The first has the dtype of `x`.
 
     Examples:
         >>> normed, total = jaxrules.add_rms_norm(jnp.ones(2), jnp.ones(2), epsilon=0.0)

@@ -82,16 +82,20 @@ def max_pool(
 ) -> Array:
     """The maximum of each window, for each channel.
 
-    Backward: each `dy` goes to the entry that won its window, and in a tie to the first.
+    Backward: each entry of `dy` goes to the position of its window's maximum, and in a tie to the
+    first such position. The op saves only those positions, in one byte each for windows of up to
+    256 entries. An entry of `x` that no window reads affects no value or gradient, even if it is
+    NaN.
 
     Args:
-        x: `[..., *spatial, channels]`.
-        window_shape: A size for each spatial axis.
-        strides: The window's step. None is 1, as in Flax, and not the window's size.
-        padding: As in `conv`. It counts as −∞.
+        x: An array of shape `[..., *spatial, channels]`.
+        window_shape: The window's size along each spatial axis.
+        strides: The step between windows. None means 1, as in Flax, and not the window's size.
+        padding: As in `conv`. The input is padded with −∞.
 
     Returns:
-        `[..., *spatial, channels]`, with an entry for each position of the window.
+        An array of shape `[..., *spatial, channels]`, with an entry for each position of the
+        window.
 
     Examples:
         >>> x = jnp.array([[1.0], [3.0], [2.0], [2.0]])
@@ -139,17 +143,20 @@ def avg_pool(
 ) -> Array:
     """The mean of each window, for each channel.
 
-    Backward: each entry gets `Σ dy / n` over the windows that hold it.
+    Backward: each entry of `x` gets the sum of `dy / n` over the windows that contain it, where `n`
+    is the number of entries in a window. The op saves no array. An entry of `x` that no window
+    reads affects no value or gradient, even if it is NaN.
 
     Args:
-        x: `[..., *spatial, channels]`.
-        window_shape: A size for each spatial axis.
-        strides: The window's step. None is 1, as in Flax, and not the window's size.
-        padding: As in `conv`.
-        count_include_pad: Whether the padding's zeros count among a window's `n` entries.
+        x: An array of shape `[..., *spatial, channels]`.
+        window_shape: The window's size along each spatial axis.
+        strides: The step between windows. None means 1, as in Flax, and not the window's size.
+        padding: As in `conv`. The input is padded with zeros.
+        count_include_pad: Whether `n` includes the padding in a window.
 
     Returns:
-        `[..., *spatial, channels]`, with an entry for each position of the window.
+        An array of shape `[..., *spatial, channels]`, with an entry for each position of the
+        window.
 
     Examples:
         >>> print(jaxrules.avg_pool(jnp.arange(4.0)[:, None], (2,), (2,))[:, 0])

@@ -134,19 +134,19 @@ def matmul(
     precision: PrecisionLike = None,
     out_sharding: OutSharding = None,
 ) -> Array:
-    """The matrix product, for every pair of ranks that `jnp.matmul` takes.
+    """The matrix product `a @ b`, for every pair of ranks that `jnp.matmul` accepts.
 
-    Backward: `da = dy·bᵀ` and `db = aᵀ·dy`.
+    Backward: `da = dy @ bᵀ` and `db = aᵀ @ dy`.
 
     Args:
-        a: `[..., rows, inner]`, or a vector.
-        b: `[..., inner, columns]`, or a vector. The batch axes broadcast.
-        precision: As in `jnp.matmul`. It applies to both passes.
-        out_sharding: The result's sharding under Explicit mesh axes. Needed when `inner` is
+        a: An array of shape `[..., rows, inner]`, or a vector.
+        b: An array of shape `[..., inner, columns]`, or a vector. The batch axes broadcast.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
+        out_sharding: The result's sharding under Explicit mesh axes. It is required when `inner` is
             sharded.
 
     Returns:
-        `[..., rows, columns]`, without the axis that a vector lacks.
+        An array of shape `[..., rows, columns]`. If an operand is a vector, its axis is left out.
 
     Examples:
         >>> loss = lambda a: jaxrules.matmul(a, jnp.arange(3.0)).sum()
@@ -242,21 +242,22 @@ def linear(
     precision: PrecisionLike = None,
     out_sharding: OutSharding = None,
 ) -> Array:
-    """A dense layer with the weight `W`, `x·W + bias`.
+    """A dense layer, `x @ W + bias`.
 
-    Backward: `dx = dy·Wᵀ`, `dW = xᵀ·dy` and `dbias = Σ dy`.
+    Backward: `dx = dy @ Wᵀ`, `dW = xᵀ @ dy` and `dbias = Σ_batch(dy)`.
 
     Args:
-        x: `[..., in]`.
-        weight: `[in, out]`, as in Flax.
-        bias: `[out]`, or None.
-        transpose_weight: The weight is `[out, in]`, as in PyTorch and in a tied embedding.
-        precision: As in `jnp.matmul`. It applies to both passes.
-        out_sharding: The result's sharding under Explicit mesh axes. Needed when `in` is
+        x: An array of shape `[..., in]`.
+        weight: The weight `W`, of shape `[in, out]` as in Flax.
+        bias: An array of shape `[out]`, or None.
+        transpose_weight: Whether the weight has the shape `[out, in]`, as in PyTorch and in a tied
+            embedding.
+        precision: The precision of the matrix products in both passes, as in `jnp.matmul`.
+        out_sharding: The result's sharding under Explicit mesh axes. It is required when `in` is
             sharded, as in a row-parallel layer.
 
     Returns:
-        `[..., out]`.
+        An array of shape `[..., out]`.
 
     Examples:
         >>> print(jaxrules.linear(jnp.ones(3), jnp.ones((3, 2)), jnp.array([0.0, 1.0])))

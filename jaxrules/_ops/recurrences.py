@@ -74,18 +74,25 @@ def linear_recurrence(
     axis: int = -2,
     reverse: bool = False,
 ) -> Array:
-    """Every state of `h_t = a_t·h_{t−1} + b_t`, as in an RG-LRU, a minGRU or a discounted return.
+    """All states of the recurrence `h[t] = a[t] ⊙ h[t − 1] + b[t]`.
 
-    Backward: the same recurrence in the other direction, `db_t = dy_t + a_{t+1}·db_{t+1}`, and
-    `da_t = db_t·h_{t−1}`. Nothing is divided by `a`, so it may be 0 or negative.
+    This is the core of the RG-LRU and the minGRU, and also computes discounted returns. The state
+    is at least float32 within a call. Shard the batch or the channels: a sharded `axis` is
+    gathered.
+
+    Backward: the same recurrence runs in the other direction,
+    `db[t] = dy[t] + a[t + 1] ⊙ db[t + 1]`, and `da[t] = db[t] ⊙ h[t − 1]`. The op saves the factors
+    and the states.
 
     Args:
-        a: The factors. They broadcast against `b`, so one may serve every step.
-        b: What each step adds.
-        initial: The state before the first step, or None for 0. It broadcasts to the result's
+        a: The factors, which broadcast with `b`, so that one factor may serve every step. Nothing
+            is divided by them, so they may be tiny, 0 or negative. A factor of 0 resets the state,
+            which separates packed sequences.
+        b: The input that each step adds.
+        initial: The state before the first step, or None for zeros. It broadcasts to the result's
             shape without `axis`.
-        axis: The axis of the steps, in the shape that `a` and `b` broadcast to.
-        reverse: Starts from the end: `h_t = a_t·h_{t+1} + b_t`.
+        axis: The time axis, in the shape that `a` and `b` broadcast to.
+        reverse: Whether to start from the end, `h[t] = a[t] ⊙ h[t + 1] + b[t]`.
 
     Returns:
         The states, in the shape that `a` and `b` broadcast to.
@@ -192,23 +199,31 @@ def selective_scan(
     c: ArrayLike,
     initial: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """Mamba's scan: `h_t = exp(delta_t·a)·h_{t−1} + delta_t·x_t·b_t` and `y_t = Σ_N h_t·c_t`.
+    """Mamba's selective scan, without its skip connection and its gate.
 
-    Backward: `dh_t = dy_t·c_t + exp(delta_{t+1}·a)·dh_{t+1}`, from the last token to the first. One
-    state is saved for each chunk of tokens, and the others are computed again from it.
+    Each of the `D` channels has a state of `N` entries. For one channel,
+    `h[t] = exp(delta[t]·a) ⊙ h[t − 1] + delta[t]·x[t]·b[t]` and `y[t] = Σ(h[t] ⊙ c[t])`. Shard the
+    batch or the channels: a sharded length axis is gathered.
+
+    Backward: `dh[t] = dy[t]·c[t] + exp(delta[t + 1]·a) ⊙ dh[t + 1]`, from the last token to the
+    first. The op saves its inputs and one state for each chunk of 32 to 128 tokens, and recomputes
+    the other states.
 
     Args:
-        x: `[..., length, D]`.
-        delta: The step sizes, shaped like `x`, after any softplus. A step of 0 leaves the state as
-            it is, which is how to mask padding.
-        a: `[D, N]`, the rates, which are negative in Mamba.
-        b: `[..., length, N]`, what each token writes to the state.
-        c: `[..., length, N]`, what it reads.
-        initial: The state before the first token, broadcast to `[..., D, N]`, or None for 0.
+        x: The input, of shape `[..., length, D]`, for any length.
+        delta: The step sizes, after any softplus, with the shape of `x`. A step of 0 leaves the
+            state unchanged, which is how to mask padding. The padding's values must be finite.
+        a: The decay rates, of shape `[D, N]`. In Mamba they are negative.
+        b: The input projection of each token, of shape `[..., length, N]`.
+        c: The output projection of each token, of shape `[..., length, N]`.
+        initial: The state before the first token, which broadcasts to `[..., D, N]`, or None for
+            zeros. To continue a sequence, pass the last state of the previous call.
 
     Returns:
-        `y`, shaped like `x`, and the last state `[..., D, N]`. Mamba's skip connection and gate are
-        left to the caller.
+        The pair of `y`, with the shape of `x`, and the last state, of shape `[..., D, N]`. The
+        state is at least float32 within a call, but is returned in the dtype of `y`. To avoid
+        rounding it between half-precision calls, pass a float32 `initial`, which makes both outputs
+        float32.
 
     Examples:
         >>> ones, a = jnp.ones((3, 1)), jnp.log(jnp.array([[0.5]]))

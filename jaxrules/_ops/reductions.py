@@ -53,14 +53,14 @@ SUM = declare(
 
 @register(SUM)
 def sum(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The sum along `axis`. It saves no array.
+    """The sum along `axis`.
 
-    Backward: every entry gets its sum's `dy`.
+    Backward: `dx` is `dy`, broadcast along the reduced axes. The op saves no array.
 
     Args:
         x: An array of any shape.
-        axis: One axis, several, or None for all.
-        keepdims: Keep the reduced axes, with size 1.
+        axis: The axis or axes to reduce, or None for all.
+        keepdims: Whether to keep the reduced axes, with size 1.
 
     Returns:
         The sums.
@@ -91,14 +91,15 @@ MEAN = declare(
 
 @register(MEAN)
 def mean(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The mean along `axis`. It saves no array.
+    """The mean along `axis`.
 
-    Backward: each of a mean's `n` entries gets `dy / n`.
+    Backward: `dx` is `dy / n`, broadcast along the reduced axes, where `n` is the number of entries
+    in each mean. The op saves no array.
 
     Args:
         x: An array of any shape.
-        axis: One axis, several, or None for all.
-        keepdims: Keep the reduced axes, with size 1.
+        axis: The axis or axes to reduce, or None for all.
+        keepdims: Whether to keep the reduced axes, with size 1.
 
     Returns:
         The means.
@@ -134,12 +135,13 @@ MAX = declare(
 def max(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     """The maximum along `axis`.
 
-    Backward: `dx = dy·[x = y] / k`, so the `k` entries that tie share equally.
+    Backward: `dx = dy·[x = y] / k`, where `k` is the number of entries that equal the maximum. So
+    tied entries share the gradient equally.
 
     Args:
         x: An array that is not empty along `axis`.
-        axis: One axis, several, or None for all.
-        keepdims: Keep the reduced axes, with size 1.
+        axis: The axis or axes to reduce, or None for all.
+        keepdims: Whether to keep the reduced axes, with size 1.
 
     Returns:
         The maxima.
@@ -167,12 +169,13 @@ MIN = declare(
 def min(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     """The minimum along `axis`.
 
-    Backward: `dx = dy·[x = y] / k`, so the `k` entries that tie share equally.
+    Backward: `dx = dy·[x = y] / k`, where `k` is the number of entries that equal the minimum. So
+    tied entries share the gradient equally.
 
     Args:
         x: An array that is not empty along `axis`.
-        axis: One axis, several, or None for all.
-        keepdims: Keep the reduced axes, with size 1.
+        axis: The axis or axes to reduce, or None for all.
+        keepdims: Whether to keep the reduced axes, with size 1.
 
     Returns:
         The minima.

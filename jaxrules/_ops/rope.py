@@ -173,24 +173,29 @@ def rope(
     inverse_frequencies: ArrayLike | None = None,
     rotary_dim: int | None = None,
 ) -> Array:
-    """Rotate each pair of features by `position · frequency`. It saves no activation.
+    """Rotary position embedding, which rotates each pair of features by `position·frequency`.
 
-    Backward: rotate `dy` back by the same angles. The angles are carried with twice float32's
-    digits, so the result is as accurate at position 1,000,000 as at 1.
+    The angles are computed with twice the precision of float32, so the result is as accurate at
+    position 1,000,000 as at position 1.
+
+    Backward: `dx` is `dy`, rotated back by the same angles. The op saves no activation.
 
     Args:
-        x: Queries or keys, `[..., length, heads, dim]`, with `dim` even.
-        positions: `[..., length]`; the leading axes broadcast. It has no gradient.
-        theta: Pair `i` has the frequency `theta ** (−2i / dim)`. It may be traced.
-        interleaved: Pair neighbouring features, as GPT-J does. By default feature `i` pairs with
-            `i + dim / 2`, as in Llama on the Hugging Face hub.
-        inverse_frequencies: `[dim / 2]`, in place of `theta`'s, for scaled variants. It has no
-            gradient. A NumPy float64 array keeps its digits.
-        rotary_dim: Rotate only this many leading features of each head, and pass the others on, as
-            GPT-NeoX and Phi do. It then takes the place of `dim` above.
+        x: Queries or keys, of shape `[..., length, heads, d_k]`, with an even head size `d_k`.
+        positions: The tokens' positions, of shape `[..., length]`, whose leading axes broadcast.
+            They have no gradient.
+        theta: The base of the frequencies: pair `i` has the frequency `theta ** (−2i / d_k)`. It
+            may be traced.
+        interleaved: Whether to pair neighbouring features, as GPT-J does. By default, feature `i`
+            is paired with feature `i + d_k / 2`, as in Llama on the Hugging Face hub.
+        inverse_frequencies: Frequencies of shape `[d_k / 2]` to use instead of those from `theta`,
+            for scaled variants. They have no gradient. A NumPy float64 array is not rounded to
+            float32.
+        rotary_dim: If given, only this many leading features of each head are rotated, as in
+            GPT-NeoX and Phi, and the others pass through. It then replaces `d_k` above.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> y = jaxrules.rope(jnp.array([[[1.0, 0.0]]]), jnp.array([1_000_000]))

@@ -77,19 +77,20 @@ def softmax(
     *,
     implementation: Implementation = None,
 ) -> Array:
-    """`eˣ / Σ eˣ` along `axis`. It saves only its output.
+    """The softmax along `axis`, `eˣ / Σ(eˣ)`.
 
-    Backward: `dx = y·(dy − Σ dy·y)`. A second sum corrects the rounding of the first, which would
-    erase a dominant class's gradient.
+    Backward: `dx = y ⊙ (dy − Σ(dy ⊙ y))`. A second sum corrects the rounding error of the first,
+    which would otherwise erase the gradient of a class whose probability is near 1. The op saves
+    only its output.
 
     Args:
-        x: Logits. Entries of `-inf` are masked.
-        axis: One axis or several.
-        where: Booleans that broadcast to `x`; False masks an entry.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        x: The logits. An entry of `-inf` is masked.
+        axis: The axis or axes to normalize over.
+        where: Booleans that broadcast to `x`. False masks an entry.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
-        Probabilities like `x`. A row with nothing left is all zeros.
+        Probabilities with the shape of `x`. A fully masked row is all zeros.
 
     Examples:
         >>> print(jaxrules.softmax(jnp.zeros(3), where=jnp.array([True, True, False])))
@@ -139,18 +140,18 @@ def log_softmax(
     *,
     implementation: Implementation = None,
 ) -> Array:
-    """`x − log Σ eˣ` along `axis`.
+    """The logarithm of the softmax along `axis`, `x − log Σ(eˣ)`.
 
-    Backward: `dx = dy − softmax(x)·Σ dy`.
+    Backward: `dx = dy − softmax(x)·Σ(dy)`, for each row.
 
     Args:
-        x: Logits.
-        axis: One axis or several.
-        where: Booleans that broadcast to `x`; False masks an entry.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        x: The logits.
+        axis: The axis or axes to normalize over.
+        where: Booleans that broadcast to `x`. False masks an entry.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
-        Log-probabilities like `x`, with `-inf` at masked entries.
+        Log-probabilities with the shape of `x`, and `-inf` at masked entries.
 
     Examples:
         >>> print(f"{jaxrules.log_softmax(jnp.array([20.0, 0.0]))[0]:.4e}")
@@ -212,19 +213,19 @@ def logsumexp(
     where: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Array:
-    """`log Σ eˣ` along `axis`.
+    """The logarithm of the sum of exponentials along `axis`, `log Σ(eˣ)`.
 
-    Backward: `dx = dy·softmax(x)`.
+    Backward: `dx = dy·softmax(x)`, for each row.
 
     Args:
         x: An array of any shape.
-        axis: One axis, several, or None for all.
-        keepdims: Keep the reduced axes, with size 1.
-        where: Booleans that broadcast to `x`; False leaves an entry out.
-        implementation: "xla", "mosaic", or None for the fastest that is known to be right.
+        axis: The axis or axes to reduce, or None for all.
+        keepdims: Whether to keep the reduced axes, with size 1.
+        where: Booleans that broadcast to `x`. False leaves an entry out of the sum.
+        implementation: "xla", "mosaic" for the Mosaic GPU kernel, or None to choose automatically.
 
     Returns:
-        The reduced array, with `-inf` where nothing is left.
+        The reduced array, with `-inf` for a fully masked row.
 
     Examples:
         >>> print(jax.grad(jaxrules.logsumexp)(jnp.array([1e8, 1e8])))
@@ -276,17 +277,17 @@ ENTROPY = declare(
 
 @register(ENTROPY)
 def entropy(logits: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """`H = −Σ q·log q` in nats, for `q = softmax(logits)` along `axis`.
+    """The entropy of `p = softmax(logits)` along `axis`, `y = −Σ(p ⊙ log p)`, in nats.
 
-    Backward: `dlogits = −dy·q·(log q + H)`, recomputed from the logits.
+    Backward: `dlogits = −dy·p ⊙ (log p + y)` for each row, where `p` is recomputed and not saved.
 
     Args:
-        logits: Entries of `-inf` are masked.
-        axis: One axis or several.
-        where: Booleans that broadcast to `logits`; False masks an entry.
+        logits: Unnormalized scores. An entry of `-inf` is masked.
+        axis: The axis or axes of the classes.
+        where: Booleans that broadcast to `logits`. False masks an entry.
 
     Returns:
-        The entropy of each row. A confident row's keeps its digits.
+        The entropy of each row. It stays accurate when it is close to 0.
 
     Examples:
         >>> print(f"{jaxrules.entropy(jnp.array([30.0, 0.0, -jnp.inf])):.4e}")

@@ -162,23 +162,32 @@ def fixed_point(
     tolerance: float = 1e-6,
     max_steps: int = 200,
 ) -> PyTree:
-    """The `z` with `z = f(params, z)`, found by repeating `f`. Memory does not grow with the steps.
+    """Solve `z = f(params, z)` by iterating `f`, in memory that does not grow with the steps.
 
-    Backward: repeat `u ← dz + (∂f/∂z)ᵀ·u` until that converges too. Then
-    `dparams = (∂f/∂params)ᵀ·u`, and likewise for any array that `f` closes over.
+    Backward: by the implicit function theorem, iterate `u ← dz + (∂f/∂z)ᵀ @ u` until that converges
+    too. Then `dparams = (∂f/∂params)ᵀ @ u`. Any array that `f` closes over gets its gradient in the
+    same way.
+
+    Inside `shard_map`, all devices stop at the same step, so `f` may use collectives. Outside
+    `jit`, every call compiles its loop again.
 
     Args:
-        f: A contraction near the solution, whose result is like `initial`. It gets half precision
-            as float32, and its matmuls have full precision unless another is set.
+        f: A function of `(params, z)` whose result has the structure and shapes of `initial`. The
+            iteration is not accelerated, so `f` must be a contraction near the solution. Damp it if
+            it overshoots. It receives half-precision arrays as float32, and its matrix products
+            have full precision unless you set another.
         params: Any pytree, or None.
-        initial: Where to start: an array, or a pytree of them. Its gradient is 0.
-        tolerance: A pass stops when a step changes no entry by more than this times the largest
-            entry, or when only rounding is left.
-        max_steps: A pass that has not stopped by then raises an error, and under `jit` gives NaN.
-            Steps are taken in pairs, so an odd number is rounded up.
+        initial: The starting value, as an array or a pytree of arrays. Its gradient is 0.
+        tolerance: Each pass stops when a step changes no entry by more than `tolerance` times the
+            largest entry of the whole state, or when only rounding errors remain. If `f` shrinks
+            distances by a factor `ρ`, the error can be `1 / (1 − ρ)` times that change. Use `vmap`
+            for independent problems of different scales.
+        max_steps: If either pass has not converged after this many steps, the op raises a
+            `ValueError`, or under `jit` or `vmap` gives NaN. An odd number is rounded up, as steps
+            are taken in pairs.
 
     Returns:
-        A pytree with `initial`'s shapes and dtypes.
+        The solution, with the structure, shapes and dtypes of `initial`.
 
     Examples:
         >>> root = lambda a: jaxrules.fixed_point(lambda a, z: (z + a / z) / 2, a, 1.0)

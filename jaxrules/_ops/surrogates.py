@@ -71,18 +71,19 @@ STRAIGHT_THROUGH = declare(
 
 @register(STRAIGHT_THROUGH)
 def straight_through(value: ArrayLike, surrogate: ArrayLike) -> Array:
-    """Exactly `value`, with the gradient that `surrogate` would get in its place.
+    """The straight-through estimator, which returns `value` but differentiates as `surrogate`.
 
-    Backward: `dsurrogate = dy`, and nothing goes to `value`. That is not the derivative. The usual
-    `surrogate + stop_gradient(value − surrogate)` has the same gradient, but rounds the value away
-    if the surrogate is large.
+    Backward: `dsurrogate = dy`, and `value` gets no gradient. This is not the true derivative. The
+    usual `surrogate + stop_gradient(value − surrogate)` has the same gradient, but loses the value
+    to rounding if the surrogate is large.
 
     Args:
         value: The result, such as a sign, a rounded number or a one-hot sample.
-        surrogate: A smooth stand-in of the same shape.
+        surrogate: A differentiable approximation of it, with the same shape.
 
     Returns:
-        `value`, in the floating dtype that the two promote to.
+        Exactly `value`, in the floating-point dtype that the two arguments promote to. It is NaN
+        where either argument is.
 
     Examples:
         >>> f = lambda x: jaxrules.straight_through(jnp.sign(x), x)
@@ -115,17 +116,17 @@ SCALE_GRADIENT = declare(
 
 @register(SCALE_GRADIENT)
 def scale_gradient(x: ArrayLike, factor: ArrayLike) -> Array:
-    """Exactly `x`, with its gradient multiplied by `factor`.
+    """Return `x` unchanged, and multiply its gradient by `factor`.
 
-    Backward: `dx = factor·dy`. That is not the derivative.
+    Backward: `dx = factor ⊙ dy`. This is not the true derivative.
 
     Args:
-        x: Any array.
-        factor: A finite number, or an array that broadcasts to `x`. With −1 the gradient is
-            reversed. It may be traced, and has no gradient.
+        x: An array of any shape.
+        factor: A finite number, or an array that broadcasts to `x`. A factor of −1 reverses the
+            gradient. It may be traced, and has no gradient. A NaN in it makes the output NaN.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> print(*jax.value_and_grad(jaxrules.scale_gradient)(3.0, -1))
@@ -169,18 +170,18 @@ CLIP_GRADIENT = declare(
 
 @register(CLIP_GRADIENT)
 def clip_gradient(x: ArrayLike, limit: ArrayLike) -> Array:
-    """Exactly `x`, with each entry of its gradient held within `±limit`.
+    """Return `x` unchanged, and clip each entry of its gradient to `±limit`.
 
-    Backward: `dx = clip(dy, −limit, limit)`. That is not the derivative. Nor is it linear in `dy`,
-    so forward mode raises an error.
+    Backward: `dx = clip(dy, −limit, limit)`. This is not the true derivative. Nor is it linear in
+    `dy`, so there is no forward mode, and `jvp` and `hessian` raise an error.
 
     Args:
-        x: Any array.
-        limit: A number that is not negative, or an array of them that broadcasts to `x`. It may be
-            traced, and has no gradient.
+        x: An array of any shape.
+        limit: A non-negative number, or an array of them that broadcasts to `x`. It may be traced,
+            and has no gradient. A NaN in it makes the output NaN.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`.
 
     Examples:
         >>> loss = lambda x: (jaxrules.clip_gradient(x, 1.0) ** 2).sum()
@@ -225,21 +226,26 @@ FAKE_QUANTIZE = declare(
 
 @register(FAKE_QUANTIZE)
 def fake_quantize(x: ArrayLike, step: ArrayLike, low: Number, high: Number) -> Array:
-    """Rounds to a grid, `step·round(clip(x / step, low, high))`, with gradients to train by.
+    """Round `x` to a uniform grid in floating point, for quantization-aware training.
 
-    Backward: those of learned step size quantization (LSQ), which are not the derivatives. With
-    `v = x / step` inside the range, `dx = dy` and `dstep = Σ dy·(round(v) − v)`. Outside it,
-    `dx = 0`, and `dy` is multiplied by `low` or `high`.
+    The output is `step ⊙ round(clip(v, low, high))`, where `v = x / step`. A NaN in any argument
+    makes the output NaN.
+
+    Backward: the gradients are those of learned step size quantization (LSQ), and not the true
+    derivatives. Where `v` is strictly inside the range, `dx = dy`, and `dstep` adds up
+    `dy ⊙ (round(v) − v)`. Elsewhere `dx = 0`, and `dstep` adds up `dy·low` or `dy·high`. LSQ also
+    scales `dstep` by `1 / √(x.size·high)`. To do that, pass `step` through `scale_gradient`.
 
     Args:
-        x: Any array.
-        step: The grid's spacing: a positive number, or an array of them that broadcasts to `x`,
-            such as one for each channel. Any other raises an error, and under `jit` gives NaN.
-        low: The lowest level, such as −128. It may be traced, and has no gradient.
-        high: The highest level, such as 127. Likewise.
+        x: An array of any shape.
+        step: The grid's spacing, as a positive number or an array of them that broadcasts to `x`,
+            such as one for each channel. A step that is not positive and finite raises a
+            `ValueError`, or under `jit` or `vmap` gives NaN.
+        low: The lowest integer level, such as −128. It may be traced, and has no gradient.
+        high: The highest integer level, such as 127. It may be traced, and has no gradient.
 
     Returns:
-        An array of `x`'s shape and dtype. A tie is rounded to the even level.
+        An array with the shape and dtype of `x`. A tie is rounded to the even level.
 
     Examples:
         >>> x = jnp.array([0.625, 9.0])

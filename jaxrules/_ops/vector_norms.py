@@ -1,4 +1,4 @@
-"""Lengths of vectors, unit vectors, and the angle between two."""
+"""Euclidean norms of vectors, unit vectors, and the angle between two vectors."""
 
 from typing import Any
 
@@ -50,17 +50,18 @@ L2_NORM = declare(
 
 @register(L2_NORM)
 def l2_norm(x: ArrayLike, axis: Axis = -1, keepdims: bool = False) -> Array:
-    """The Euclidean length `√(Σ x²)`, also where the squares would overflow or underflow.
+    """The Euclidean norm `‖x‖ = √Σ(x²)`, accurate even if the squares overflow or underflow.
 
-    Backward: `dx = dy·x / ‖x‖`, and 0 for a vector of zeros.
+    Backward: `dx = dy·x / ‖x‖`. A vector of zeros gets the gradient 0. On a CPU, an array that
+    contains such a vector takes a second pass.
 
     Args:
-        x: Any array.
+        x: An array of any shape.
         axis: The axis or axes to sum over, or None for all.
-        keepdims: Keep those axes, with size 1.
+        keepdims: Whether to keep those axes, with size 1.
 
     Returns:
-        The lengths.
+        The norm of each vector.
 
     Examples:
         >>> print(f"{jaxrules.l2_norm(jnp.array([3e30, 4e30])):.1e}")
@@ -99,17 +100,20 @@ NORMALIZE = declare(
 
 @register(NORMALIZE)
 def normalize(x: ArrayLike, axis: Axis = -1, epsilon: float = 1e-12) -> Array:
-    """The unit vector `y = x / max(‖x‖, ε)`, as in PyTorch.
+    """Scale each vector to unit norm, `y = x / max(‖x‖, ε)`, as in PyTorch.
 
-    Backward: `dx = (dy − y·Σ dy·y) / ‖x‖`, or `dy / ε` for a vector shorter than ε.
+    The result is accurate even if the squares of `x` overflow or underflow.
+
+    Backward: `dx = (dy − y·Σ(dy ⊙ y)) / ‖x‖`. If the norm is below `ε`, `dx = dy / ε`, so the
+    gradient at 0 is finite.
 
     Args:
-        x: Any array.
-        axis: The axis or axes of a vector, or None for all.
-        epsilon: The least length to divide by. A positive Python number.
+        x: An array of any shape.
+        axis: The axis or axes along which the vectors lie, or None for all.
+        epsilon: A positive Python number `ε`, the smallest norm to divide by.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array with the shape and dtype of `x`. Rounding never takes an entry outside [−1, 1].
 
     Examples:
         >>> print(jaxrules.normalize(jnp.array([3e30, 4e30])).round(3))
@@ -166,18 +170,22 @@ COSINE_SIMILARITY = declare(
 
 @register(COSINE_SIMILARITY)
 def cosine_similarity(a: ArrayLike, b: ArrayLike, axis: Axis = -1, epsilon: float = 1e-8) -> Array:
-    """The cosine of the angle between two vectors: `y = Σ â·b̂`, where `â = a / max(‖a‖, ε)`.
+    """The cosine of the angle between two vectors, `y = Σ(â ⊙ b̂)`, with `â = a / max(‖a‖, ε)`.
 
-    Backward: `da = dy·(b̂ − y·â) / ‖a‖`, or `dy·b̂ / ε` for an `a` shorter than ε. Likewise for `b`.
+    The result is accurate even if the squares of the entries overflow or underflow.
+
+    Backward: `da = dy·(b̂ − y·â) / ‖a‖`. If the norm is below `ε`, `da = dy·b̂ / ε`, so the
+    gradient at 0 is finite. The same holds for `b`.
 
     Args:
-        a: Any array.
-        b: One that broadcasts against it.
-        axis: The axis or axes of a vector, or None for all.
-        epsilon: The least length to divide by. A positive Python number.
+        a: An array of any shape.
+        b: An array that broadcasts with `a`.
+        axis: The axis or axes along which the vectors lie, or None for all.
+        epsilon: A positive Python number `ε`, the smallest norm to divide by.
 
     Returns:
-        An array of the broadcast shape without `axis`, with entries in [−1, 1].
+        An array of the broadcast shape without `axis`. Rounding never takes an entry outside [−1,
+        1], so its `arccos` is finite.
 
     Examples:
         >>> a, b = jnp.array([3.0, 4.0]), jnp.array([2.0, 0.0])

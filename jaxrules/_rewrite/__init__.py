@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class Rewritten(Generic[Arguments, Result]):
-    """What `rewrite` returns. It is called as the original is."""
+    """The function that `rewrite` returns, which takes the same arguments as the original."""
 
     def __init__(self, f: Callable[Arguments, Result]) -> None:
         functools.update_wrapper(self, f, updated=())
@@ -32,16 +32,18 @@ class Rewritten(Generic[Arguments, Result]):
         return self if instance is None else Rewritten(MethodType(self._original, instance))
 
     def report(self, *args: Any, **kwargs: Any) -> RewriteReport:
-        """What is replaced or left for these arguments, why, and the memory before and after.
+        """List what is replaced or left for these arguments, why, and the memory before and after.
 
-        It compiles both gradients and runs nothing, so `jax.ShapeDtypeStruct`s will do.
+        It compiles the gradients of both versions and runs nothing, so the arguments may be
+        `jax.ShapeDtypeStruct`s.
         """
         return report(trace(self._original, args, kwargs))
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
-        """Run the original too, and compare the results and the gradients of all float arguments.
+        """Run both versions, and compare their results and all floating-point gradients.
 
-        It needs the original's memory, so give it a small batch. It updates no module.
+        It needs as much memory as the original, so use a small batch. It does not update any
+        module.
 
         Raises:
             AssertionError: If they differ by more than rounding explains.
@@ -51,18 +53,25 @@ class Rewritten(Generic[Arguments, Result]):
 
 
 def rewrite(f: Callable[Arguments, Result]) -> Rewritten[Arguments, Result]:
-    """The same function, with our rules in place of what they do better. It is also a decorator.
+    """Return a version of `f` that uses the library's ops where they save memory or time.
 
-    It traces `f` at each call, so use it under `jit`, and inside `grad`. It finds attention, a
-    head with its loss, norms, gated activations, depthwise convolution and max pooling by their
-    structure. Anything else that is very wide runs in chunks. What it cannot prove, it leaves.
+    It recognizes attention, a linear layer followed by its loss, normalization layers, gated
+    activations, depthwise convolution and max pooling, however they are written. Other computations
+    with very wide intermediate arrays are run in chunks. Code that it cannot prove equivalent to an
+    op is left unchanged.
+
+    It can be used as a decorator. It traces `f` at every call, so use it under `jit`, and apply it
+    before `grad`, as in `jax.jit(jax.grad(rewrite(f)))`.
 
     Args:
-        f: Any function that JAX can trace. Arguments and results that are not arrays stay as they
-            are, and NNX modules are updated as they would be without it.
+        f: Any function that JAX can trace. Arguments and results that are not arrays pass through
+            unchanged, and NNX modules are updated as they would be without `rewrite`.
 
     Returns:
-        A function with `f`'s arguments and results, and the methods `report` and `verify`.
+        A function with the same arguments and results as `f`, and two methods that take those
+        arguments too. `report` lists what is replaced and the memory before and after, and runs
+        nothing. `verify` runs both versions, and raises an `AssertionError` if their results or
+        gradients differ by more than rounding explains.
 
     Examples:
         >>> @jaxrules.rewrite
