@@ -1,7 +1,5 @@
-"""A Griffe extension for what mkdocstrings cannot read from the source: what is made, and links."""
+"""A Griffe extension that links each op to its derivation and to its backward function."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import griffe
@@ -11,34 +9,16 @@ from jaxrules._explain.catalogue import link_to
 
 
 class OpsAndTheirBackward(griffe.Extension):
-    def on_package(self, *, pkg: griffe.Module, loader: griffe.GriffeLoader, **_: Any) -> None:
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         if pkg.name != "jaxrules":
             return
         for op in jaxrules.rules:
             name = f"{op}_backward"
-            if name not in pkg["backward"].members:
-                made = _described(getattr(jaxrules.backward, name), loader)
-                pkg["backward"].set_member(name, made)
-            formulas = f"[Formulas and derivation]({link_to(op)})"
-            _add_links(pkg[op], formulas, f"[`{name}`][jaxrules.backward.{name}]")
-            _add_links(pkg["backward"][name], formulas, f"[`{op}`][jaxrules.{op}]")
-
-
-def _described(function: Callable[..., Any], loader: griffe.GriffeLoader) -> griffe.Function:
-    parameters = [
-        griffe.Parameter(
-            each.name,
-            kind=griffe.ParameterKind[each.kind.name.lower()],
-            default=None if each.default is each.empty else repr(each.default),
-        )
-        for each in inspect.signature(function).parameters.values()
-    ]
-    docstring = griffe.Docstring(
-        function.__doc__, parser=loader.docstring_parser, parser_options=loader.docstring_options
-    )
-    return griffe.Function(
-        function.__name__, parameters=griffe.Parameters(*parameters), docstring=docstring
-    )
+            backward = f"[`{name}`](../api-backward.md#jaxrules.backward.{name})"
+            _add_links(pkg[op], f"[Derivation](../{link_to(op)})", backward)
+            if name in pkg["backward"].members:
+                derivation = f"[Derivation]({link_to(op)})"
+                _add_links(pkg["backward"][name], derivation, f"[`{op}`][jaxrules.{op}]")
 
 
 def _add_links(function: griffe.Function, *links: str) -> None:
