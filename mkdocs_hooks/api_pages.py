@@ -24,8 +24,8 @@ def table_of_ops() -> str:
 
 def page_of(family: Family) -> str:
     opening = (
-        f"The formulas use the catalogue's [notation](../catalogue.md#notation), and "
-        f"[the catalogue](../{path_of(family)}) derives them."
+        f"The [catalogue](../{path_of(family)}) derives the formulas on this page, and explains "
+        "their [notation](../catalogue.md#notation)."
     )
     entries = (f"::: jaxrules.{op}\n    options: {{heading_level: 2}}" for op in family.pages)
     return "\n\n".join([opening, *entries])

@@ -13,6 +13,7 @@ _GRADIENTS = """A backward pass receives $dy$, the gradient of the loss $L$ with
     its own symbols. The signs below mean the same everywhere."""
 _MEANINGS = {
     "dx": "the gradient $partial(L, x)$, which has the shape of $x$. Likewise $dW$ for $W$",
+    "d_k": "the size of an attention head. Like $d_v$, it is a size and not a gradient",
     "a * b": "the entrywise product of two arrays, with broadcasting",
     "c * a": "a product with a scalar $c$",
     "A @ B": "the matrix product, or for two vectors their inner product",

@@ -183,8 +183,11 @@ class Typesetter:
             return self._cases(x), SIGNED
         if x.form in ("entry", "subscript"):
             array, *indices = x.operands
-            template = "{{{}}}_{{{}}}" if self.latex and x.form == "subscript" else "{}[{}]"
-            return template.format(self._operand(array, ATOM), ", ".join(map(self, indices))), ATOM
+            base, place = self._operand(array, ATOM), ", ".join(map(self, indices))
+            if not self.latex or x.form == "entry":
+                return f"{base}[{place}]", ATOM
+            # Two subscripts in a row would run together.
+            return f"{{{self._bracket(base) if '}_{' in base else base}}}_{{{place}}}", ATOM
         if x.form == "power" and not self.latex:
             exponent = x.operands[1]
             if isinstance(exponent, Constant) and exponent.value in _SUPERSCRIPTS:

@@ -249,7 +249,7 @@ def linear_cross_entropy_loss(
     stores `dz` whole, and takes three products for every reduction.
 
     **Skipped tokens.** Unless `dz` is stored whole, a token is skipped if its label is ignored, or
-    if its weight is 0 and the weights need no gradient. Each device moves its real tokens to the
+    if its weight is 0 and `weights` needs no gradient. Each device moves its real tokens to the
     front, and stops after the last chunk that contains one. Shapes and results do not change.
 
     - Time is saved in whole chunks, so a call that fits in one chunk saves none.

@@ -87,6 +87,9 @@ def max_pool(
     256 entries. An entry of `x` that no window reads affects no value or gradient, even if it is
     NaN.
 
+    On a CPU, the op is fastest on a single device. With several devices and no mesh, or with Auto
+    or Explicit mesh axes, it uses XLA's slower form.
+
     Args:
         x: An array of shape `[..., *spatial, channels]`.
         window_shape: The window's size along each spatial axis.

@@ -37,8 +37,9 @@ class Page:
             `zeros`.
         summary: What the op is for.
         sizes: A sentence that introduces the letters in the shapes.
-        symbols: The inputs and outputs.
-        derivation: Sentences, and indented equations such as `a == b == c`. In these,
+        symbols: The inputs and outputs. Their shapes decide whether `*` is printed as ⊙ or as a
+            dot. The signs that all pages share are in `_explain/notation.py`.
+        derivation: Paragraphs, and indented equations such as `a == b == c`. In these,
             `partial(a, b)` is ∂a/∂b, and `sum_i(…)` sums over the index `i`.
         why: Paragraphs on what goes wrong in the page's form, and what the op does about it. They
             name no helper or variable of the source.

@@ -104,9 +104,9 @@ def selective_scan_page(
         du[t] = dy[t] * c[t] + (A[t + 1] * du[t + 1] if t < n - 1 else dh_out)
     dA = entries([du[t] * (h[t - 1] if t > 0 else h_in) for t in range(n)])
     dx = entries([Delta[t] * total(du[t] * b[t]) for t in range(n)])
-    dDelta = entries([total(dA[t] * A[t] * a + du[t] * x[t] * b[t]) for t in range(n)])
-    da = sum(dA[t] * A[t] * Delta[t] for t in range(n))
-    db = entries([du[t] * Delta[t] * x[t] for t in range(n)])
+    dDelta = entries([total(dA[t] * A[t] * a + x[t] * du[t] * b[t]) for t in range(n)])
+    da = sum(Delta[t] * dA[t] * A[t] for t in range(n))
+    db = entries([Delta[t] * x[t] * du[t] for t in range(n)])
     dc = entries([dy[t] * h[t] for t in range(n)])
     dh_in = du[0] * A[0]
     return y, h_out, dx, dDelta, da, db, dc, dh_in
@@ -114,8 +114,8 @@ def selective_scan_page(
 
 @family.page(
     'The layer of "Gated Delta Networks: Improving Mamba2 with Delta Rule" (Yang, Kautz and '
-    "Hatamizadeh, 2025). The state is a matrix from keys to values. Each token decays it, moves "
-    "what its key finds there towards its value, and reads with its query.",
+    "Hatamizadeh, 2025). The state is a matrix from keys to values. Each token decays it, corrects "
+    "the value that is stored under its key, and reads the state with its query.",
     sizes="""Take one head and a chunk of $n$ tokens, with keys of size $d_k$ and values of size
     $d_v$.""",
     symbols="""
@@ -137,7 +137,7 @@ def selective_scan_page(
         """,
     derivation="""
         No state within the chunk is needed. Each is what is left of $S$, and of every $U[j]$ that
-        has been written under its key. So this is what a token's key finds, and then corrects:
+        has been written under its key. So a token writes its value minus what its key retrieves:
             U[t] == beta[t] * (V[t] - gamma[t] * (K[t] @ S) - sum_j(G[t, j] * U[j]))
         That is a triangular system for $U$. Given $U$, the outputs are attention without a softmax,
         and the rule of `matmul` gives $dA$ and $dU$, where no token's write yet changes another's.

@@ -138,6 +138,10 @@ def test_latex_of_a_norm():
     assert r"d\gamma &= \sum_{\text{batch}} dy \odot \hat{x}" in latex
 
 
+def test_an_index_does_not_run_into_a_subscript():
+    assert r"{({p}_{\text{student}})}_{n, j}" in explained("distillation_loss").latex
+
+
 def test_catalogue_is_current():
     docs = Path(__file__).parents[2] / "docs"
     files = [docs / "catalogue.md", *docs.glob("catalogue/*.md")]
