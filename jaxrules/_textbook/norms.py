@@ -1,4 +1,3 @@
-from jaxrules._textbook.lengths import RESCALED
 from jaxrules._textbook.page import Family
 from jaxrules._textbook.signs import (
     Array,
@@ -9,17 +8,19 @@ from jaxrules._textbook.signs import (
     row_mean,
     sqrt,
 )
+from jaxrules._textbook.vector_norms import RESCALED
 
 family = Family(
-    "Norms",
-    "Each divides by a statistic of its own input, so a gradient has a direct path and paths "
-    "through the statistics. They differ mostly in what is averaged together.",
+    "Normalization layers",
+    "Each layer divides by a statistic of its own input, so the gradient has a direct path and "
+    "paths through the statistics. The layers differ mostly in which entries are averaged "
+    "together.",
 )
 
 _ROWS = "There are $N$ rows, such as tokens, of $D$ features."
 _SAVES_LITTLE = """The op saves the input and the reciprocal of $sigma$, and computes $x_hat$ again
     in the backward pass."""
-_CENTRED = """The variance comes from centred values, because the mean of the squares less the
+_CENTRED = """The variance comes from centred values, because the mean of the squares minus the
     square of the mean cancels when the mean is large. The mean's own rounding error is kept too,
     and subtracted with it."""
 
@@ -170,7 +171,7 @@ def batch_norm_page(
 
 
 @family.page(
-    "Normalizes a group of channels over all of an example's positions, whatever the batch holds.",
+    "Normalizes a group of channels over all the positions of one example.",
     sizes="Take one group of one example: $N$ positions, such as pixels, and $C$ channels.",
     symbols="""
         x        N×C     the input
