@@ -3,66 +3,96 @@ site_description: JAX ops with hand-written backward passes that read like the t
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
 nav:
-  - Getting started: index.md
-  - Course:
-      - Overview: course/README.md
-      - 1. Backpropagation: course/01-backpropagation.md
-      - 2. Why reverse mode wins: course/02-reverse-mode.md
-      - 3. Deriving the hard ones: course/03-deriving.md
-      - 4. Where autodiff loses digits: course/04-accuracy.md
-      - 5. Write your own rule: course/05-your-own-rule.md
-      - 6. Convolution and pooling: course/06-convolution.md
-      - 7. Attention and the fused loss: course/07-attention.md
-      - 8. Train with Flax: course/08-flax.md
-      - 9. Fine-tune SmolLM2: course/09-smollm2.md
-      - 10. Preferences, with DPO: course/10-dpo.md
-      - 11. When autodiff fails: course/11-when-autodiff-fails.md
-      - 12. One line for a model in plain JAX: course/12-rewrite.md
-  - Using the ops:
+  - Home: index.md
+  - Guide:
+      - A tour: tour.md
       - Make a model lighter: rewrite.md
-      - Coming from jax.nn, optax or PyTorch: differences.md
+      - Migrating: migrating.md
       - Flax: flax.md
-      - Post-training: post-training.md
-      - Convolution, pooling and other layers: networks.md
-      - Recurrences and CTC: recurrences.md
+      - Language-model losses: language-model-losses.md
+      - Attention: attention.md
+      - Convolutions, recurrences and CTC: layers.md
+      - Sharding: sharding.md
       - When autodiff fails: when-autodiff-fails.md
+      - Reading and debugging gradients: debugging.md
+      - Writing a rule: writing-a-rule.md
       - Accuracy: accuracy.md
       - Performance: performance.md
-      - Estimates for GPUs and TPUs: accelerators.md
-      - Flash attention: flash-attention.md
-      - GPU kernels: kernels.md
-      - Sharding: sharding.md
-  - Backward passes:
-      - Catalogue:
-          - Notation and contents: catalogue.md
-          - catalogue/arithmetic.md
-          - catalogue/reductions.md
-          - catalogue/products.md
-          - catalogue/activations.md
-          - catalogue/gates.md
-          - catalogue/softmax.md
-          - catalogue/losses.md
-          - catalogue/lengths.md
-          - catalogue/norms.md
-          - catalogue/layers.md
-          - catalogue/attention.md
-          - catalogue/recurrences.md
-          - catalogue/head.md
-          - catalogue/experts.md
-          - catalogue/matrices.md
-          - catalogue/solvers.md
-          - catalogue/surrogates.md
-      - Writing a rule: writing-a-rule.md
-      - Checking gradients: checking.md
-      - Debugging: debugging.md
+      - GPUs and TPUs: accelerators.md
+      - FAQ: faq.md
+      - Full benchmark:
+          - On a CPU: benchmarks/cpu.md
+  - Course:
+      - Overview: course/README.md
+      - How backpropagation works:
+          - Backpropagation: course/01-backpropagation.md
+          - Why reverse mode wins: course/02-reverse-mode.md
+          - Deriving the hard ones: course/03-deriving.md
+          - Vanishing gradients: course/13-vanishing-gradients.md
+          - A whole network, by hand: course/14-whole-network.md
+      - Writing backward rules:
+          - Where autodiff loses digits: course/04-accuracy.md
+          - Write your own rule: course/05-your-own-rule.md
+          - Convolution and pooling: course/06-convolution.md
+          - Attention and the fused loss: course/07-attention.md
+          - When autodiff fails: course/11-when-autodiff-fails.md
+      - Training models:
+          - Train with Flax: course/08-flax.md
+          - Fine-tune SmolLM2: course/09-smollm2.md
+          - Preferences, with DPO: course/10-dpo.md
+          - One line for a model in plain JAX: course/12-rewrite.md
+  - Catalogue:
+      - Notation and contents: catalogue.md
+      - catalogue/arithmetic.md
+      - catalogue/reductions.md
+      - catalogue/products.md
+      - catalogue/activations.md
+      - catalogue/gates.md
+      - catalogue/softmax.md
+      - catalogue/losses.md
+      - catalogue/vector_norms.md
+      - catalogue/norms.md
+      - catalogue/layers.md
+      - catalogue/attention.md
+      - catalogue/recurrences.md
+      - catalogue/head.md
+      - catalogue/experts.md
+      - catalogue/matrices.md
+      - catalogue/solvers.md
+      - catalogue/surrogates.md
   - API reference:
-      - Ops: api.md
+      - Overview: api.md
+      - Ops:
+          - api/arithmetic.md
+          - api/reductions.md
+          - api/products.md
+          - api/activations.md
+          - api/gates.md
+          - api/softmax.md
+          - api/losses.md
+          - api/vector_norms.md
+          - api/norms.md
+          - api/layers.md
+          - api/attention.md
+          - api/recurrences.md
+          - api/head.md
+          - api/experts.md
+          - api/matrices.md
+          - api/solvers.md
+          - api/surrogates.md
       - Tools: api-tools.md
       - Backward functions: api-backward.md
-      - Flax layers: api-flax.md
-  - Architecture: architecture.md
+      - Flax NNX layers: api-nnx.md
+      - Flax Linen layers: api-linen.md
+  - Contributing:
+      - Architecture: contributing/architecture.md
+      - Platform code: contributing/platforms.md
+      - GPU kernels: contributing/kernels.md
+      - Flash attention in detail: contributing/flash-attention.md
+      - How the benchmark measures: contributing/benchmark.md
+      - How check works: contributing/checker.md
 validation:
   omitted_files: warn
   anchors: warn

@@ -82,7 +82,17 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
     a whole `scan`, is one step. Every value and gradient is kept, so use a small batch.
 
     Values have the names of the variables in `f` and its helpers. A name that is used again is
-    numbered, as h₁ and h₂. The steps of a Flax model are grouped by layer.
+    numbered, as in h₁ and h₂. Results without a name are v1, v2 and so on, and constants without
+    one are c1, c2. The steps of a Flax model are grouped by layer. Names are not available inside
+    `rewrite`, or while a profiler such as cProfile is running. The drawing shows at most 30 steps.
+
+    A formula is shown only if it gives the gradient that JAX computed. Otherwise the step shows the
+    chain rule itself, as in `dv2·∂v2/∂v1`, or `f_backward(dv2)` for a custom rule. `spread(dv)`
+    repeats a gradient along the axes that were reduced.
+
+    The search for a NaN goes into loops and `cond`, to any depth. It stops at a `shard_map`, a
+    `custom_vjp`, or a `while_loop` whose length differs under `vmap`. It does not see a NaN that
+    never leaves a loop.
 
     Args:
         f: A function that returns a floating scalar, and that `jax.jit` could trace.
@@ -92,8 +102,9 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
     Returns:
         A walk, with `.value`, `.aux`, `.gradients`, `.steps`, `.first_nonfinite` and `.svg`. Each
             step has its `.op`, `.location`, `.layer`, `.operands`, `.value`, `.cotangent` and
-            `.shares`. If a NaN is born in a loop, that step's `.origin` is the op inside, with its
-            `.iterations`.
+            `.shares`, which are its contributions to the operands' gradients. If a NaN arises in a
+            loop, that step's `.origin` is the op inside. Its `.iterations` has the index of each
+            loop around it, the outermost first.
 
     Examples:
         >>> walk = jaxrules.backprop(lambda x: jaxrules.log(jaxrules.mul(x, x)), 4.0)

@@ -62,7 +62,8 @@ def saved_for_backward(f: Callable[..., Any], *args: Any) -> SavedForBackward:
     """List the arrays that `f`'s backward pass keeps from its forward pass. Nothing is computed.
 
     These are JAX's residuals for the gradients of all floating arguments. Within one `jit` the
-    compiler may still recompute some of them.
+    compiler may still recompute some of them, and the temporary memory of either pass is not
+    included. An array that several ops keep counts once, and a sharded one has its global shape.
 
     Args:
         f: Any JAX function. Its result need not be a scalar.

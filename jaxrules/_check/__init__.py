@@ -14,11 +14,16 @@ def check(
     seed: int = 0,
     rtol: float | None = None,
 ) -> Report:
-    """Check the gradient of `f(*args)` with respect to every floating leaf of `args`.
+    """Check the gradient of `f(*args)` with respect to every floating-point leaf of `args`.
 
-    The backward runs on a random cotangent twice. In float64, with every cast inside it lifted,
-    it must match the true derivative. In the arguments' own dtypes it must match that to within
-    rounding. At a kink, any convention passes. JAX's settings are left as they were.
+    The backward pass runs twice on a random cotangent. The first run is in float64, with every cast
+    removed, and must match the true derivative. The second is in the arguments' own dtypes, and
+    must match the first up to rounding. Errors are relative to the gradient's own size, however
+    small that is. At a kink, any convention passes. A NaN in the output always fails.
+
+    It checks only first derivatives in reverse mode, at the given point, and refuses complex
+    arguments. A callback, a kernel or a `shard_map` may not run in float64, and the report then
+    says that small errors can pass.
 
     Args:
         f: A JAX function with pytree arguments and results, or a `Rule`. Fix options with
@@ -26,8 +31,9 @@ def check(
         *args: Its arguments. Integers, booleans, random keys, values that are not arrays, and a
             rule's `constants` are passed along and not differentiated.
         reference: The same function in plain JAX, whose values and gradients `f` must match. By
-            default a rule's own `reference`, or else the derivative of `f`'s forward. That also
-            judges the entries where the reference overflows or gives NaN.
+            default it is a rule's own `reference`, or else `f`'s forward pass. A gradient that is
+            deliberately not the derivative needs one. Where the reference overflows or gives NaN,
+            `f` is compared with its own forward pass.
         seed: Chooses the cotangent.
         rtol: The error allowed in each output and gradient, relative to its largest entry, for
             a rule that solves something only approximately. Rounding is allowed in any case.
@@ -35,7 +41,8 @@ def check(
     Returns:
         A report, which prints what is wrong. `.ok` is the verdict. Each of `.failures` has the
         `.argument`'s name, the `.path` to the leaf within it, the worst `.index`, the `.actual`
-        and `.expected` values there, and the likely `.cause`.
+        and `.expected` values there, and the likely `.cause`. The argument is "output" if the
+        function's value is wrong, and the index is None for a wrong shape or dtype.
 
     Examples:
         >>> square = jax.custom_vjp(lambda x: x**2)
@@ -54,7 +61,7 @@ def assert_gradients(
     seed: int = 0,
     rtol: float | None = None,
 ) -> None:
-    """`check`, for tests.
+    """Run `check`, and raise an error if it fails. This is the form to use in tests.
 
     Args:
         f: As in `check`.

@@ -19,9 +19,9 @@ Result = TypeVar("Result")
 def forward_mode(f: Callable[Params, Result]) -> Callable[Params, Result]:
     """Wrap `f` so that `jax.jvp` and `jax.jacfwd` work on it, whatever it calls.
 
-    The library's ops and your own rules need no wrapper. It is for a plain `jax.custom_vjp`, which
-    JAX refuses in forward mode, and for a rule whose backward has no transpose. Their JVP becomes
-    the transpose of the backward's derivative at `dy = 0`.
+    The library's ops and your own rules need no wrapper. Use it for a plain `jax.custom_vjp`, which
+    JAX refuses in forward mode, and for a rule whose backward function is not linear in `dy`. It
+    linearizes such a backward function at `dy = 0`, and uses the transpose of that as the JVP.
 
     Args:
         f: Any JAX function, with pytree arguments and results. If `jax.jit` could not trace it, as

@@ -17,8 +17,8 @@ class ConversionReport:
 
     Attributes:
         changed: The class name of each layer that was switched.
-        left: The reason for each other layer that holds parameters or has a drop-in.
-        by_hand: For a module, what no switch of a class can reach, and what to use instead.
+        left: Why each other layer was not switched, if it has parameters or a drop-in version.
+        by_hand: Advice on what you must change yourself, such as a call of `jax.nn.gelu`.
     """
 
     changed: Mapping[Path, str]

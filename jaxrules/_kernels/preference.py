@@ -11,11 +11,12 @@ preferred = jax.make_user_context(None)
 
 
 def prefer(implementation: str | None) -> contextlib.AbstractContextManager[None]:
-    """Within it, `implementation=None` takes this implementation wherever it can run.
+    """Choose the implementation for all calls in a `with` block that do not name one.
 
-    It reaches the ops inside Flax layers too. A call that the kernel cannot take is unchanged, and
-    so is one that names its implementation. A `jit` is traced anew for each preference.
-    The choice is made at the call, and holds for its backward wherever that is traced.
+    It reaches the ops inside Flax layers and `rewrite` too. A call that the kernel cannot take is
+    unchanged. The block must enclose the call of a jitted function, or lie inside the function, and
+    `jit` traces again for each preference. An op's backward pass follows its forward pass, wherever
+    the gradient is taken.
 
     Args:
         implementation: "mosaic", "cudnn" or "splash"; "xla" to turn every kernel off; or None for

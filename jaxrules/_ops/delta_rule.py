@@ -207,7 +207,7 @@ def gated_delta_rule(
     op = "gated_delta_rule"
     query, value = as_array(op, "query", query), as_array(op, "value", value)
     if query.ndim < 3:
-        raise ValueError(f"{op}: `query` must be [..., length, heads, dk], got {query.shape}")
+        raise ValueError(f"{op}: `query` must be [..., length, heads, d_k], got {query.shape}")
     key, per_head = as_shaped(op, "key", key, query.shape, "that of `query`"), query.shape[:-1]
     if value.shape[:-1] != per_head:
         raise ValueError(

@@ -22,16 +22,16 @@ from jaxrules._rewrite.search import Candidate
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that `rewrite` looked at.
+    """One part of the function that `rewrite` examined.
 
     Attributes:
         verdict: "replaced" by a rule, "chunked", or "left" as it was.
-        what: Such as "attention" or "head".
-        shape: Of its widest array, such as the scores.
-        location: `file:line` in your own code.
-        detail: What runs now, or why no rule does.
-        within: `file:line` in the package that your line calls, if the code lies there.
-        count: How many alike there are in the traced function. A loop's body counts once.
+        what: The kind of computation, such as "attention" or "head".
+        shape: The shape of its largest array, such as the attention scores.
+        location: The `file:line` in your own code.
+        detail: What runs now, or why it was left.
+        within: The `file:line` in an installed package, if your line calls one to do the work.
+        count: How many identical findings there are. The body of a loop counts once.
     """
 
     verdict: str
@@ -53,11 +53,11 @@ class RewriteReport:
     """What `rewrite` does with a function, for some arguments. Print it, or show it in a notebook.
 
     Attributes:
-        findings: In the order in which the function comes to them.
+        findings: The parts that were examined, in the order in which they run.
         scratch_before: The bytes of temporary memory that the original's compiled gradient needs,
             or None if the compiler does not tell.
-        scratch_after: Likewise, for the rewritten function.
-        is_of_gradient: False if the function has no gradient, so that the bytes are its own.
+        scratch_after: The same for the rewritten function.
+        is_of_gradient: False if there is no gradient, and the memory is that of the function.
     """
 
     findings: tuple[Finding, ...]

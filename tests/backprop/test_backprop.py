@@ -92,7 +92,7 @@ def test_shares_add_up(mul):
     step = walk.steps[-1]
     assert_close((step.value, step.cotangent), (X * X, X))
     assert_close(step.shares, {"a": X * X, "b": X * X})
-    assert str(step).count("dx += dv1·x = [0.25, 2.25, 4]") == 2
+    assert str(step).count("dx += dv1 ⊙ x = [0.25, 2.25, 4]") == 2
     assert "dx = the sum of 2 shares = [0.5, 4.5, 8]" in str(walk)
 
 
@@ -103,7 +103,7 @@ def test_operands_keep_their_order_when_one_is_broadcast():
 
 def test_a_step_shows_its_rule_its_numbers_and_its_place():
     step = backprop(lambda x: jnp.sum(cube(x)), X).steps[-1]
-    assert "dx = 3·dv1·x² = [0.75, 6.75, 12]" in str(step)
+    assert "dx = 3·dv1 ⊙ x² = [0.75, 6.75, 12]" in str(step)
     assert step.location.startswith("test_backprop.py:")
 
 

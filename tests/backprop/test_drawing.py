@@ -170,7 +170,7 @@ def test_the_stepper_shows_one_more_step_at_each_level():
 
 @pytest.mark.usefixtures("on_cpu")
 def test_the_manuals_picture_is_its_samples():
-    section = (DOCS / "debugging.md").read_text("utf-8").partition("## backprop")[2]
-    names = {"jaxrules": jaxrules}
+    section = (DOCS / "debugging.md").read_text("utf-8").partition("## Follow the chain rule")[2]
+    names = {"jr": jaxrules}
     exec(re.search(r"```python\n(.*?)```", section, re.S)[1], names)
     assert (DOCS / "backprop.svg").read_text("utf-8") == names["walk"].svg, "write walk.svg to it"

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrules._backprop.chain.evaluation import Evaluator, Known, agrees
 from jaxrules._backprop.numbers import DIGITS, is_scalar, number, shown
+from jaxrules._explain.ranks import rank_of
 from jaxrules._explain.terms import Applied, Constant, Symbol, Term, mapped, parts, written_out
 from jaxrules._explain.typeset import Typesetter
 
@@ -45,7 +46,15 @@ def written(x: Term) -> str:
         is_rounded = isinstance(value, float | np.number) and value != math.pi
         return _number(value, DIGITS + 1) if is_rounded else leaf
 
-    return Typesetter(False)(mapped(x, rounded)).replace(_FENCE, "")
+    return Typesetter(False, ranks=_ranks(x))(mapped(x, rounded)).replace(_FENCE, "")
+
+
+def _ranks(x: Term) -> dict[str, int]:
+    """The number of axes of each name in `x`, which decides between ⊙ and a dot."""
+    given = (each for each in parts(written_out(x)) if isinstance(each, Known))
+    ranks = {each.name: np.ndim(each.value) for each in given}
+    named = (each for each in parts(x) if isinstance(each, Symbol))
+    return {each.name: rank_of(written_out(each), ranks) for each in named}
 
 
 def filled_in(x: Term, true: Any) -> str | None:

@@ -21,6 +21,7 @@ Text = list[Span]  # in pieces, before each of which a line may break
 _BREAKS = (
     r"(?<=,) (?![^\[]*\])| (?=[+−/@] )(?![^(]*\))|(?<=\])(?=\.add\()",  # outside inner brackets
     r"(?<=,) | (?=[+−/@] )",
+    r" (?=⊙ )",
     r" ",
     r"(?<=[·(])",
     r"(?<=\])(?=[\[.])|(?<=\w)(?=[\[.][^\d])",
