@@ -60,3 +60,16 @@ def test_docstrings(name):
     names = {"jax": jax, "jnp": jnp, "np": np, "jaxrules": jaxrules}
     result = doctest.testmod(importlib.import_module(name), globs=names)
     assert result.attempted and not result.failed
+
+
+def rows_of(page):
+    lines = (ROOT / "docs" / page).read_text("utf-8").splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]
+
+
+def test_the_performance_page_quotes_the_generated_table():
+    full = rows_of("benchmarks/cpu.md")
+    speeds = {tuple(row[:2]): row[2] for row in full if row[2].endswith("×")}
+    pairs = {(speeds.get(tuple(row[:2])), row[2]) for row in full if " / " in row[2]}
+    quoted = [tuple(row[1:]) for row in rows_of("performance.md") if row[1].endswith("×")]
+    assert quoted and set(quoted) <= pairs

@@ -27,7 +27,16 @@ NOTATION = {
     "spread": lambda x: np.asarray(x)[..., None] * np.ones(3),
     "bent": lambda x: x / (1 + abs(x)),
 }
-SPELLING = {"−": "-", "·": "*", "⊙": "*", "^": "**", "²": "**2", "³": "**3", "ᵀ": ".T", "√(": "sqrt("}
+SPELLING = {
+    "−": "-",
+    "·": "*",
+    "⊙": "*",
+    "^": "**",
+    "²": "**2",
+    "³": "**3",
+    "ᵀ": ".T",
+    "√(": "sqrt(",
+}
 SPELLING |= {
     "√Σ_row": "length",
     "σ(": "sigmoid(",

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--text",
         type=Path,
         metavar="FILE",
-        help="what to learn (default: Python's language reference)",
+        help="a text file of at least 2,570 bytes, in UTF-8, UTF-16 or UTF-32, whose last tenth is "
+        "held out (default: Python's language reference)",
     )
     parser.add_argument(
         "--steps",
