@@ -5,8 +5,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
 nav:
-  - Home: index.md
   - Guide:
+      - Home: index.md
       - A tour: tour.md
       - Make a model lighter: rewrite.md
       - Migrating: migrating.md

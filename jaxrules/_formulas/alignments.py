@@ -175,7 +175,7 @@ def backward_recursion(
 ) -> tuple[States, Array]:
     """From the states' posterior after some frames: that before them, and each frame's classes'.
 
-    This is `γ = α·β / P`, without `β`: each state hands its `γ` back to where its paths came from.
+    This is `γ = α ⊙ β / Z`, without `β`: each state passes its `γ` back along its paths.
     """
     may_skip = _may_skip_blank(labels)
 

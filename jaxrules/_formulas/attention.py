@@ -50,7 +50,7 @@ def _heads_first(x: Array) -> Array:
 
 
 def scores(query: Array, key: Array, precision: PrecisionLike) -> Array:
-    """`Q·Kᵀ`."""
+    """`Q @ Kᵀ`."""
     query = _heads_first(query)
     matrices = _by_key_head(query, key.shape[-2])
     s = contract("...td,...sd->...ts", matrices, _heads_first(key), precision)
@@ -72,20 +72,20 @@ def end_of_row_kernel(s: Array) -> Array:
 
 
 def matmul_pv(weights: Array, value: Array, precision: PrecisionLike) -> Array:
-    """`P·V`: for each query, a weighted sum over the keys."""
+    """`P @ V`: for each query, a weighted sum over the keys."""
     matrices = _by_key_head(weights.astype(value.dtype), value.shape[-2])
     y = contract("...ts,...sd->...td", matrices, _heads_first(value), precision)
     return _heads_first(_by_head(y, *weights.shape[-3:-1]))
 
 
 def weighted_mean(e: Array, keep: Array | None, value: Array, precision: PrecisionLike) -> Array:
-    """`P·V`, for weights `e` that do not sum to 1 yet. Dropped ones still count in the sum."""
+    """`P @ V`, for weights `e` that do not sum to 1 yet. Dropped ones still count in the sum."""
     total = per_query(row_sum(upcast(e)))
     return normalized(matmul_pv(dropped(e, keep), value, precision), total)
 
 
 def matmul_ds_k(ds: Array, key: Array, precision: PrecisionLike) -> Array:
-    """`dS·K`, in float32. A row of `dS` sums to 0, which cancels whatever the keys have in common.
+    """`dS @ K`, in float32. A row of `dS` sums to 0, which cancels what the keys have in common.
 
     Rounded to half precision it no longer would, and trained keys have much in common.
     """
@@ -98,7 +98,7 @@ def upcast_precision(x: Array, precision: PrecisionLike) -> PrecisionLike:
 
 
 def matmul_tn(weights: Array, rows: Array, like: Array, precision: PrecisionLike) -> Array:
-    """`Pᵀ·X`: for each key, a weighted sum over the queries of every head that shares it."""
+    """`Pᵀ @ X`: for each key, a weighted sum over the queries of every head that shares it."""
     matrices = _by_key_head(weights.astype(rows.dtype), like.shape[-2])
     rows = _by_key_head(_heads_first(rows), like.shape[-2])
     return jnp.moveaxis(contract("...td,...ts->...ds", rows, matrices, precision), -1, -3)
@@ -134,7 +134,7 @@ def logits_backward(
     """The gradients of the query, the key and a traced scale, from that of the logits."""
     ds = end_of_row_kernel(dz * soft_cap_grad(finite(s), softcap))
     ds_k, query = matmul_ds_k(ds, key, precision), cast(finite(query), ds.dtype)
-    # `Σ dS·(Q·Kᵀ)` is `Σ (dS·K)·Q`, which needs no matmul of its own.
+    # `Σ dS ⊙ (Q @ Kᵀ)` is `Σ (dS @ K) ⊙ Q`, which needs no matmul of its own.
     dscale = jnp.sum(ds_k * query, keepdims=True) if isinstance(scale, Array) else None
     return scale * ds_k, scale * matmul_tn(ds, query, key, precision), dscale
 

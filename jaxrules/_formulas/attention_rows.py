@@ -18,7 +18,7 @@ class Rows(NamedTuple):
     max: Array
     sum_exp: Array  # This is `Σ exp(z − max)`.
     top_key: Array  # This is the position of a visible key: the dominant one, if there is one.
-    mean: Array | None = None  # This is `Σ p·dp`, for a tile that cannot add it up for itself.
+    mean: Array | None = None  # This is `Σ p ⊙ dp`, for a tile that cannot add it up for itself.
 
     @property
     def is_empty(self) -> Array:

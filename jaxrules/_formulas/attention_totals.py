@@ -36,7 +36,7 @@ def with_totals(y: Array, rows: Rows, sinks: Array | None, return_residual: bool
 def totals_backward(
     mean: Array, dlse: Array | None, rows: Rows, sinks: Array | None
 ) -> tuple[Array | None, Array | None]:
-    """The gradients of the keys' own logsumexp and of the sink. `mean` is `Σ p·dp`."""
+    """The gradients of the keys' own logsumexp and of the sink. `mean` is `Σ p ⊙ dp`."""
     to_keys, to_sink = sink_fractions(rows, sinks)
     dtotal = None if dlse is None else scaled_by(to_keys, dlse)
     if to_sink is None:

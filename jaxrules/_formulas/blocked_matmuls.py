@@ -22,7 +22,7 @@ FEWEST_ENTRIES = 2**20  # a smaller weight is converted whole
 def times_weight_in_blocks(
     x: Array, weight: Array, transposed: bool, precision: PrecisionLike
 ) -> Array:
-    """`x·W`, in at least float32."""
+    """`x @ W`, in at least float32."""
     if not _is_blocked(x, weight):
         return times_weight(x, weight, transposed, precision, wide=True)
 
@@ -37,7 +37,7 @@ def times_weight_in_blocks(
 def times_weight_transpose_in_blocks(
     dy: Array, weight: Array, transposed: bool, precision: PrecisionLike, wide: bool
 ) -> Array:
-    """`dy·Wᵀ`."""
+    """`dy @ Wᵀ`."""
     if not _is_blocked(dy, weight):
         return times_weight_transpose(dy, weight, transposed, precision, wide=wide)
 

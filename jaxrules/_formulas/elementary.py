@@ -45,7 +45,7 @@ def count(shape: tuple[int, ...], axis: Axes) -> int:
 
 
 def mul_zero_inf(weight: ArrayLike, value: Array) -> Array:
-    """`weight · value`, where a weight of 0 also silences an infinite value."""
+    """`weight ⊙ value`, where a weight of 0 also silences an infinite value."""
     return jnp.where((weight == 0) & jnp.isinf(value), 0, value) * weight
 
 

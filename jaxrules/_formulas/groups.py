@@ -172,7 +172,7 @@ def _by_platform(
 def grouped_matmul(
     x: Array, weights: Array, sizes: Array, precision: PrecisionLike, *, transposed: bool = False
 ) -> Array:
-    """`x_g·W_g` for each group `g` of rows, or `x_g·W_gᵀ`. Rows in no group get 0."""
+    """`x_g @ W_g` for each group `g` of rows, or `x_g @ W_gᵀ`. Rows in no group get 0."""
     if 0 in (*x.shape, *weights.shape):
         return jnp.zeros((x.shape[0], weights.shape[1 if transposed else 2]), x.dtype)
     forms = _matmul_at_once, _matmul_in_turn, _matmul_by_ragged_dot
@@ -180,7 +180,7 @@ def grouped_matmul(
 
 
 def grouped_outer_sum(x: Array, dy: Array, sizes: Array, precision: PrecisionLike) -> Array:
-    """`x_gᵀ·dy_g` for each group `g` of rows, added up in at least float32."""
+    """`x_gᵀ @ dy_g` for each group `g` of rows, added up in at least float32."""
     if 0 in (*x.shape, *dy.shape, *sizes.shape):
         return jnp.zeros((len(sizes), x.shape[1], dy.shape[1]), x.dtype)
     forms = _outer_sum_at_once, _outer_sum_in_turn, _outer_sum_by_ragged_dot

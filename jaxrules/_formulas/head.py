@@ -68,7 +68,7 @@ class LogitsGradient:
     def input_gradient(
         self, weight: Array, transposed: bool, precision: PrecisionLike, wide: bool
     ) -> Array:
-        """`dlogits·Wᵀ`.
+        """`dlogits @ Wᵀ`.
 
         On paper a row of `dlogits` sums to 0, which cancels what the likely classes' weights have
         in common. In a trained head that is much, so the label takes back what rounding added,
@@ -92,7 +92,7 @@ class LogitsGradient:
     def weight_gradient(
         self, x: Array, transposed: bool, precision: PrecisionLike, wide: bool
     ) -> Array:
-        """`xᵀ·dlogits`."""
+        """`xᵀ @ dlogits`."""
 
         def whole(operand: LogitsGradient, x: Array) -> Array:
             return outer_sum(operand._features(x), operand.values, transposed, precision, wide=wide)
@@ -103,7 +103,7 @@ class LogitsGradient:
     def add_weight_gradient(
         self, total: Array, x: Array, transposed: bool, precision: PrecisionLike, blocks: int
     ) -> Array:
-        """`total + xᵀ·dlogits`, in place and for one block of classes at a time."""
+        """`total + xᵀ @ dlogits`, in place and for one block of classes at a time."""
         x, axis = self._features(x), int(not transposed)
 
         def add(total: Array, dlogits: Array, start: Array, is_new: Array) -> Array:
@@ -154,7 +154,7 @@ def head_gradients(
     transposed: bool,
     precision: PrecisionLike,
 ) -> tuple[Array, Array]:
-    """`dlogits·Wᵀ` and `xᵀ·dlogits`."""
+    """`dlogits @ Wᵀ` and `xᵀ @ dlogits`."""
     operand = LogitsGradient.of(dlogits, labels, dropped, across, jnp.result_type(x, weight))
     return (
         operand.input_gradient(weight, transposed, precision, wide=True),

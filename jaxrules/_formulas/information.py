@@ -41,7 +41,7 @@ def expected_gap(z: Array, stats: SoftmaxStatistics, axis: Axes, across: MeshAxe
 
 
 def entropy_grad(z: Array, stats: SoftmaxStatistics, gap: Array) -> Array:
-    """`−q·(log q + H)`, in which the logarithm of the total cancels."""
+    """`−p ⊙ (log p + H)`, in which the logarithm of the total cancels."""
     return -probabilities(z, stats) * (finite_part(shifted_logits(z, stats), stats.max) + gap)
 
 
@@ -102,7 +102,7 @@ def _vanishes(log: Array) -> Array:
 
 
 def _compared(first: Distribution, second: Distribution | Mixture) -> tuple[Array, Array]:
-    """`b − a`, and `b − a − a·log(b / a)`, which is never negative."""
+    """`b − a`, and `b − a − a ⊙ log(b / a)`, which is never negative."""
     a, b = first.values, second.values
     u = jnp.where(_vanishes(first.log), -1, second.log_over(first))
     is_near = jnp.abs(u) < _NEAR

@@ -64,13 +64,13 @@ def matrix_product(
 
 
 def times_transpose(dy: Array, b: Array, like: Array, precision: PrecisionLike) -> Array:
-    """`dy·bᵀ`, in the shape of the left operand `like`. An outer product if `b` is a vector."""
+    """`dy @ bᵀ`, in the shape of the left operand `like`. An outer product if `b` is a vector."""
     of_a, of_b, of_y = _subscripts(like, b)
     return _contract_to(of_a, like.shape, f"{of_y},{of_b}", dy, b, precision)
 
 
 def transpose_times(a: Array, dy: Array, like: Array, precision: PrecisionLike) -> Array:
-    """`aᵀ·dy`, in the shape of the right operand `like`. An outer product if `a` is a vector."""
+    """`aᵀ @ dy`, in the shape of the right operand `like`. An outer product if `a` is a vector."""
     if a.ndim > 2 and like.ndim == 2:
         return outer_sum(a, dy, False, precision)
     of_a, of_b, of_y = _subscripts(a, like)
@@ -86,7 +86,7 @@ def times_weight(
     *,
     wide: bool = False,
 ) -> Array:
-    """`x·W`, where `weight` is `W`, or `Wᵀ` if `transposed`."""
+    """`x @ W`, where `weight` is `W`, or `Wᵀ` if `transposed`."""
     subscripts = "...k,jk->...j" if transposed else "...k,kj->...j"
     return contract(subscripts, x, weight, precision, out_sharding, wide=wide)
 
@@ -101,14 +101,14 @@ def upcast_bias(bias: Array | None) -> Array | None:
 def times_weight_transpose(
     dy: Array, weight: Array, transposed: bool, precision: PrecisionLike, *, wide: bool = False
 ) -> Array:
-    """`dy·Wᵀ`."""
+    """`dy @ Wᵀ`."""
     return times_weight(dy, weight, not transposed, precision, wide=wide)
 
 
 def outer_sum(
     x: Array, dy: Array, transposed: bool, precision: PrecisionLike, *, wide: bool = False
 ) -> Array:
-    """`xᵀ·dy` over all leading axes, in the weight's layout."""
+    """`xᵀ @ dy` over all leading axes, in the weight's layout."""
     left, right = (dy, x) if transposed else (x, dy)
     # To sum over several axes, XLA on the CPU would first make a transposed copy of an operand.
     # But flattening would gather an axis that is split over devices.

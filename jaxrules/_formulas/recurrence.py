@@ -1,4 +1,4 @@
-"""The recurrence `h_t = a_t·h_{t−1} + b_t`, and the same one run backwards for its gradient.
+"""The recurrence `h_t = a_t ⊙ h_{t−1} + b_t`, and the same one run backwards for its gradient.
 
 A single state has the rank of all of them, with the size 1 along `axis`.
 """
@@ -59,7 +59,7 @@ def delayed(x: Array, first: Array, axis: int, reverse: bool = False) -> Array:
 
 
 def recur_backward(dh: Array, a: Array, dlast: Array, axis: int, reverse: bool = False) -> Step:
-    """`db_t = dh_t + a_{t+1}·db_{t+1}`, which starts from `dlast`, and the initial state's."""
+    """`db_t = dh_t + a_{t+1} ⊙ db_{t+1}`, which starts from `dlast`, and the initial state's."""
     a, dlast = jnp.broadcast_to(a, dh.shape), _as_state_of(dh, dlast, axis)
     if dh.shape[axis] == 0:
         return dh, dlast

@@ -84,7 +84,7 @@ def _inverse_deviation_jvp(epsilon: float, axis: Axes, primals: Any, tangents: A
 
 
 def scaled_mean(x: Array, scale: Array, axis: Axes) -> Array:
-    """Each row's mean of `x·scale`. On a CPU, a matrix-vector product does not store `x·scale`."""
+    """Each row's mean of `x ⊙ scale`. On a CPU, a matrix-vector product avoids storing it."""
 
     def plain(x: Array, scale: Array) -> Array:
         return row_mean(x * scale, axis)

@@ -27,7 +27,7 @@ Sums = tuple[Array, Array]
 
 
 def mean_and_correction(dy: Array, y: Array, axis: Axes = LAST) -> Sums:
-    """`Σ y·dy` under the probabilities `y`, and what rounding took from that sum.
+    """`Σ y ⊙ dy` under the probabilities `y`, and what rounding took from that sum.
 
     Beside a dominant class, the second term is as large as that class's whole gradient.
     """

@@ -36,7 +36,7 @@ def symmetric_part(a: Array) -> Array:
 
 
 def _is_lost_in_rounding(value: Array, left: Array, a: Array, right: Array) -> Array:
-    """Whether the smallest value, which should be `leftᵀ·a·right`, is not surely positive.
+    """Whether the smallest value, which should be `leftᵀ @ a @ right`, is not surely positive.
 
     A singular matrix's comes out as noise of either sign. A bound relative to the largest value
     would catch that too, but would refuse diag(1, 1e-10), whose values are exact.
@@ -71,43 +71,43 @@ def _exprel(x: Array) -> Array:
     return jnp.where(x == 0, 1, jnp.expm1(x) / jnp.where(x == 0, 1, x))
 
 
-def divided_difference(x: Array, y: Array, p: Number) -> Array:
-    """`(g(x) − g(y)) / (x − y)` for `g(x) = xᵖ / p`, or for `g = log` if `p` is 0.
+def divided_difference(x: Array, y: Array, r: Number) -> Array:
+    """`(g(x) − g(y)) / (x − y)` for `g(x) = xʳ / r`, or for `g = log` if `r` is 0.
 
     With the larger power and the larger argument taken out, both differences have the form
     `eᵗ − 1`. So nothing cancels or overflows, and `x = y` is no special case.
     """
     high = jnp.maximum(x, y)
     t = jnp.log(jnp.minimum(x, y) / high)
-    return jnp.maximum(x**p, y**p) / high * (_exprel(jnp.abs(p) * t) / _exprel(t))
+    return jnp.maximum(x**r, y**r) / high * (_exprel(jnp.abs(r) * t) / _exprel(t))
 
 
-def _second_divided_difference(x: Array, y: Array, z: Array, p: Array) -> Array:
+def _second_divided_difference(x: Array, y: Array, z: Array, r: Array) -> Array:
     """Of the same `g`. For close arguments it is summed from Taylor's series at the middle one."""
     low, high = jnp.minimum(x, y), jnp.maximum(x, y)
     low, middle, high = jnp.minimum(low, z), jnp.clip(z, low, high), jnp.maximum(high, z)
-    are_close = (high - low) * (1 + abs(p)) < _CLOSE * middle
+    are_close = (high - low) * (1 + abs(r)) < _CLOSE * middle
     u, v = (jnp.where(are_close, each - middle, 0) / middle for each in (low, high))
     # The second divided difference of tᵏ⁺² at u, 0 and v is the sum of all uⁱ·vᵏ⁻ⁱ.
-    coefficient, monomials = (p - 1) / 2, jnp.ones_like(u)
+    coefficient, monomials = (r - 1) / 2, jnp.ones_like(u)
     series = coefficient * monomials
     for k in range(1, math.ceil(math.log(jnp.finfo(x.dtype).eps, _CLOSE))):
-        coefficient, monomials = coefficient * (p - k - 1) / (k + 2), v * monomials + u**k
+        coefficient, monomials = coefficient * (r - k - 1) / (k + 2), v * monomials + u**k
         series += coefficient * monomials
-    difference = divided_difference(middle, high, p) - divided_difference(low, middle, p)
+    difference = divided_difference(middle, high, r) - divided_difference(low, middle, r)
     quotient = difference / jnp.where(are_close, 1, high - low)
-    return jnp.where(are_close, series * middle ** (p - 2), quotient)
+    return jnp.where(are_close, series * middle ** (r - 2), quotient)
 
 
 @jax.custom_jvp
-def _daleckii_krein(e: Array, a: Array, values: Array, vectors: Array, p: Array) -> Array:
-    differences = divided_difference(values.mT, values, p)
+def _daleckii_krein(e: Array, a: Array, values: Array, vectors: Array, r: Array) -> Array:
+    differences = divided_difference(values.mT, values, r)
     return product(vectors, differences * product(vectors.mT, e, vectors), vectors.mT)
 
 
 def _daleckii_krein_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """A second derivative, which takes `n³` second divided differences."""
-    (e, a, values, vectors, p), (de, da, *_) = primals, tangents
+    (e, a, values, vectors, r), (de, da, *_) = primals, tangents
     terms = [] if isinstance(de, SymbolicZero) else [frechet_derivative(de, *primals[1:])]
     if not isinstance(da, SymbolicZero):
         refusal = "spd_power and spd_log have first and second derivatives, but no third"
@@ -117,7 +117,7 @@ def _daleckii_krein_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         first, second = (product(vectors.mT, x, vectors) for x in (e, symmetric_part(da)))
         paths = first[..., None] * second[..., None, :, :]
         paths += second[..., None] * first[..., None, :, :]
-        change = jnp.sum(_second_divided_difference(i, k, j, p) * paths, -2)
+        change = jnp.sum(_second_divided_difference(i, k, j, r) * paths, -2)
         terms.append(product(vectors, change, vectors.mT))
     y = frechet_derivative(*primals)
     return y, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
@@ -126,8 +126,8 @@ def _daleckii_krein_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 _daleckii_krein.defjvp(_daleckii_krein_jvp, symbolic_zeros=True)
 
 
-def frechet_derivative(e: Array, a: Array, values: Array, vectors: Array, p: Number) -> Array:
-    """How `aᵖ / p`, or `log a` if `p` is 0, changes in the direction `e`.
+def frechet_derivative(e: Array, a: Array, values: Array, vectors: Array, r: Number) -> Array:
+    """How `aʳ / r`, or `log a` if `r` is 0, changes in the direction `e`.
 
     It is a linear map of `e` that is its own transpose. As a `LinearMap` it keeps its own
     derivative for `a`, which JAX would drop when it transposed a plain `custom_jvp`.
@@ -142,27 +142,27 @@ def frechet_derivative(e: Array, a: Array, values: Array, vectors: Array, p: Num
         with settings.restored():
             return [frechet_derivative(e[0], *saved)]
 
-    saved = a, values, vectors, jnp.asarray(p, values.dtype)
+    saved = a, values, vectors, jnp.asarray(r, values.dtype)
     return LinearMap(vjp, jvp, len(saved), [jax.typeof(e)])(saved, [e])[0]
 
 
-# In these two, `p` is `V·diag(s)·Vᵀ`. Its entries are read only by higher derivatives, which
+# In these two, `h` is `V @ diag(s) @ Vᵀ`. Its entries are read only by higher derivatives, which
 # `custom_linear_solve` takes from the equation.
 
 
-def solve_lyapunov(p: Array, c: Array, s: Array, v: Array) -> Array:
-    """The `x` with `p·x + x·p = c`. It divides by sums of singular values, never by differences."""
+def solve_lyapunov(h: Array, c: Array, s: Array, v: Array) -> Array:
+    """The `x` with `h @ x + x @ h = c`. It divides by sums of singular values, not by gaps."""
     return lax.custom_linear_solve(
-        lambda x: product(p, x) + product(x, p),
+        lambda x: product(h, x) + product(x, h),
         c,
         lambda _, c: product(v, product(v.mT, c, v) / (s.mT + s), v.mT),
         symmetric=True,
     )
 
 
-def times_inverse(c: Array, p: Array, s: Array, v: Array) -> Array:
-    """`c·p⁻¹`."""
+def times_inverse(c: Array, h: Array, s: Array, v: Array) -> Array:
+    """`c @ h⁻¹`."""
     inverse = product(v / s, v.mT)
     return lax.custom_linear_solve(
-        lambda x: product(x, p), c, lambda _, c: product(c, inverse), symmetric=True
+        lambda x: product(x, h), c, lambda _, c: product(c, inverse), symmetric=True
     )

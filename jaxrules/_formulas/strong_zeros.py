@@ -23,7 +23,7 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _linear_mul(x: Array, factor: Array) -> Array:
-    """`x·factor` with strong zeros, as a linear map of `x` that is its own transpose."""
+    """`x ⊙ factor` with strong zeros, as a linear map of `x` that is its own transpose."""
     shape, dtype = jnp.broadcast_shapes(x.shape, factor.shape), jnp.result_type(x, factor)
     x = vary_like(jnp.broadcast_to(x.astype(dtype), shape), factor)
 
@@ -50,12 +50,12 @@ _weak, _strong = map(_with_strong_derivatives, (lambda a, b: a * b, _linear_mul)
 
 
 def masking_mul(a: Array, b: Array | float) -> Array:
-    """A plain `a·b`, in which 0·NaN is NaN. Only in its derivatives is every zero strong."""
+    """A plain `a ⊙ b`, in which 0·NaN is NaN. Only in its derivatives is every zero strong."""
     return _weak(a, jnp.asarray(b))
 
 
 def strong_mul(a: Array, b: Array) -> Array:
-    """`a·b`, in which every zero is strong."""
+    """`a ⊙ b`, in which every zero is strong."""
     return _strong(a, b)
 
 

@@ -67,7 +67,7 @@ class Target:
         return rows if self.class_weights is None else mul_zero_inf(self.class_weights, rows)
 
     def dot(self, rows: Array) -> Array:
-        """`Σ q·rows`, to which a class of weight 0 adds nothing, even if it is infinite."""
+        """`Σ q ⊙ rows`, to which a class of weight 0 adds nothing, even if it is infinite."""
         if self.soft_labels is not None:
             return mul_zero_inf(self.dense, rows).sum(-1, keepdims=True)
         weighted = self.times_class_weights(rows)
@@ -80,7 +80,7 @@ class Target:
         return sum_across(total, self.across)
 
     def dot_shifted(self, z: Array, stats: SoftmaxStatistics) -> Array:
-        """`Σ q·(z − max)`. A lone label is looked up first, so the rows need no further pass."""
+        """`Σ q ⊙ (z − max)`. A lone label is looked up first, so the rows need no further pass."""
         if self.soft_labels is not None or self.class_weights is not None or self._is_smoothed:
             return self.dot(shifted_logits(z, stats))
         return shifted_logits(self.dot(z), stats)

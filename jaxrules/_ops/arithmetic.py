@@ -281,21 +281,21 @@ def div(a: ArrayLike, b: ArrayLike) -> Array:
     return DIV(*broadcasting("div", a=a, b=b))
 
 
-def power(x: Array, p: Array) -> Array:
-    """`x ** p`, with a finite derivative at `0 ** 0`, and NaN for `NaN ** 0` and `1 ** NaN`."""
-    base = jnp.where((p == 0) & (x == 0), 1, x)
-    return jnp.where(jnp.isnan(x) | jnp.isnan(p), x + p, base**p)
+def power(x: Array, a: Array) -> Array:
+    """`x ** a`, with a finite derivative at `0 ** 0`, and NaN for `NaN ** 0` and `1 ** NaN`."""
+    base = jnp.where((a == 0) & (x == 0), 1, x)
+    return jnp.where(jnp.isnan(x) | jnp.isnan(a), x + a, base**a)
 
 
 @opaque
-def power_grad(dy: Array, x: Array, p: Array) -> Array:
-    """`dy·p·x^(p−1)`, and 0 where `p` is, even if the other factors are not finite."""
-    silenced = (p == 0) & ~jnp.isfinite(dy / x / x)  # the next derivative must be finite too
-    return jnp.where(silenced, 0, dy) * p * power(jnp.where(silenced, 1, x), p - 1)
+def power_grad(dy: Array, x: Array, a: Array) -> Array:
+    """`dy ⊙ a ⊙ x^(a−1)`, and 0 where `a` is, even if the other factors are not finite."""
+    silenced = (a == 0) & ~jnp.isfinite(dy / x / x)  # the next derivative must be finite too
+    return jnp.where(silenced, 0, dy) * a * power(jnp.where(silenced, 1, x), a - 1)
 
 
 def log_base(x: Array) -> Array:
-    """`log x`, but 0 at 0, where `0 ** p` does not change with `p`."""
+    """`log x`, but 0 at 0, where `0 ** a` does not change with `a`."""
     return jnp.log(jnp.where(x == 0, 1, x))
 
 
@@ -340,13 +340,13 @@ def pow(x: ArrayLike, exponent: ArrayLike) -> Array:
         >>> print(jax.grad(lambda x: jaxrules.pow(x, jnp.arange(3.0)).sum())(0.0))
         1.0
     """
-    base, p = broadcasting("pow", x=x, exponent=exponent)
-    if not (is_float(base) or is_float(p)):
+    base, a = broadcasting("pow", x=x, exponent=exponent)
+    if not (is_float(base) or is_float(a)):
         known = known_value(exponent)
-        defer_check(lambda: p < 0)
+        defer_check(lambda: a < 0)
         if known is not None and (known < 0).any():
             raise TypeError(
                 f"pow: `exponent` must not be negative for an integer `x`, got {known.min()}; "
                 "convert `x` to a float"
             )
-    return POW(base, p)
+    return POW(base, a)

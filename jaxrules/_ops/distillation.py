@@ -79,7 +79,7 @@ def temperature_gradient(
     temperature: Number,
     across: MeshAxes,
 ) -> Array | None:
-    """`−Σ (dz·z + dt·t) / T`. Each row of a gradient sums to 0, so `log q` can stand for `z`."""
+    """`−Σ (dz ⊙ z + dt ⊙ t) / T`. Each row of `dz` sums to 0, so `log q` can stand for `z`."""
     if not isinstance(temperature, Array):
         return None
     if 0 < beta < 1:

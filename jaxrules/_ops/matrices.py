@@ -174,12 +174,12 @@ def polar_forward(a: Array) -> tuple[Array, dict[str, Array]]:
 
 
 def polar_backward(dy: Array, a: Array, y: Array, s: Array, v: Array) -> Array:
-    """For `a = y·p`, which is square or tall."""
-    p = symmetric_part(product(y.mT, a))
+    """For `a = y @ h`, which is square or tall."""
+    h = symmetric_part(product(y.mT, a))
     within = product(y.mT, dy)
-    da = product(y, solve_lyapunov(p, within - within.mT, s, v))
+    da = product(y, solve_lyapunov(h, within - within.mT, s, v))
     if a.shape[-2] > a.shape[-1]:  # Only then has dy a part outside the span of y's columns.
-        da += times_inverse(dy - product(y, within), p, s, v)
+        da += times_inverse(dy - product(y, within), h, s, v)
     return da
 
 

@@ -49,14 +49,14 @@ def turn(
     """
     positions = positions[..., None, None]
     dtype = at_least_float32(like)
-    p, f = positions.astype(dtype), frequencies.astype(dtype)
+    t, f = positions.astype(dtype), frequencies.astype(dtype)
     if dtype == jnp.float64:
-        angle = p * (f + correction)
+        angle = t * (f + correction)
         return jnp.cos(angle), jnp.sin(angle)
-    angle, error = _exact_product(p, f)
-    error += p * correction.astype(p.dtype)
+    angle, error = _exact_product(t, f)
+    error += t * correction.astype(t.dtype)
     if jnp.issubdtype(positions.dtype, jnp.integer):  # float32 skips integers above 2²⁴
-        error += (positions - p.astype(positions.dtype)).astype(jnp.int32).astype(p.dtype) * f
+        error += (positions - t.astype(positions.dtype)).astype(jnp.int32).astype(t.dtype) * f
     cos = jnp.cos(angle) * jnp.cos(error) - jnp.sin(angle) * jnp.sin(error)
     sin = jnp.sin(angle) * jnp.cos(error) + jnp.cos(angle) * jnp.sin(error)
     return lax.optimization_barrier((cos, sin))  # or XLA computes them again for every head

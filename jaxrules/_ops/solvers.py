@@ -50,7 +50,7 @@ def fixed_point_backward(
 
 
 def solve_adjoint(pullback: Any, dz: Leaves, z: Leaves, limits: tuple[float, int]) -> Leaves:
-    """The `u` with `u = dz + (∂f/∂z)ᵀ·u`. It is NaN if that iteration or the forward's failed.
+    """The `u` with `u = dz + (∂f/∂z)ᵀ @ u`. It is NaN if that iteration or the forward's failed.
 
     It is a fixed point again, so this op itself solves for it. That gives the backward pass its
     own derivatives, and with them forward mode and every higher order.

@@ -32,7 +32,7 @@ FEWEST_IN_A_CHUNK = 128  # With fewer tokens, reading the weight would take most
 class Tokens(Tiling):
     """The declared functions see one chunk, and return outputs for each of its tokens.
 
-    The rule's logits are `x·weight + bias`, and its backward returns their gradient as the bias's.
+    The rule's logits are `x @ weight + bias`, and its backward gives their gradient as the bias's.
     The inputs are saved, and the backward pass computes the logits again. With few tokens it takes
     them all at once, as `vmap` would make a sum of the weight's gradient for each example.
 
