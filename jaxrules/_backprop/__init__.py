@@ -87,7 +87,7 @@ def backprop(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> Walk:
     `rewrite`, or while a profiler such as cProfile is running. The drawing shows at most 30 steps.
 
     A formula is shown only if it gives the gradient that JAX computed. Otherwise the step shows the
-    chain rule itself, as in `dv2·∂v2/∂v1`, or `f_backward(dv2)` for a custom rule. `spread(dv)`
+    chain rule itself, as in `dv2·∂v2/∂v1`, or `f_backward(dv2)` for a custom rule. `spread(dv2)`
     repeats a gradient along the axes that were reduced.
 
     The search for a NaN goes into loops and `cond`, to any depth. It stops at a `shard_map`, a
