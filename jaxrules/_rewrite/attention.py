@@ -82,7 +82,7 @@ def find(region: Product, softmax: Softmax) -> Replacement:
     z = logits_of(softmax.z)
     outputs = region.cut(lambda x: is_result(x) and not any(map(is_result, region.operands(x))))
     if len(outputs) != 1:
-        raise Unproven("the weights are used more than once")
+        raise Unproven("the probabilities are used more than once")
     term, value = region.found[outputs[0]].term, softmax.of(region.exact(outputs[0]))
     mix = next(x for x in value.factors if x.is_derived)
     attention = _described(z, term, mix)
@@ -219,5 +219,5 @@ def _in_words(attention: _Attention) -> str:
     options = _as_options(masking.window, roles) if masking.window else {"mask": masking.shown}
     options |= {"bias": masking.biases, "softcap": z.softcap, "grouped heads": roles.group}
     named = ", ".join(name for name, x in options.items() if x)
-    checked = ", or your own steps if a masked key may have weight" * masking.needs_check
+    checked = ", and a run-time check that the mask is strong enough" * masking.needs_check
     return "dot_product_attention" + (named and f" with {named}") + checked

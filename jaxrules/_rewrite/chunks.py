@@ -30,15 +30,15 @@ def find(region: Product) -> Replacement:
     product = max((x for x in parts if x.op == "product"), key=lambda x: size_of(x.axes))
     narrow = [x for x in parts if x.op == "array" and is_float(x)] + results
     if size_of(product.axes) < max(FEWEST_ENTRIES, WIDER * sum(size_of(x.axes) for x in narrow)):
-        raise Unproven("chunks would save little")
+        raise Unproven("its inputs are too large for chunks to help")
     # A sum over all rows can be finished afterwards. Any other step must leave the rows apart.
     summed = [x for x in results if x.op == "reduce_sum"]
     mixed = [x.consumed for x in terms.subterms(*(_unsummed(x, summed) for x in results))]
     free = without(product.axes, among(*(x.axes for x in product.args)), *mixed)
     free = tuple(a for a in free if all(a in _unsummed(x, summed).axes for x in results))
     if not free or (axis := max(free, key=lambda axis: axis.size)).size < 2 * _FEWEST_CHUNKS:
-        raise Unproven("later steps mix its rows, so they cannot run on chunks")
-    how = f"your own steps, on {_count(product, axis)} chunks"
+        raise Unproven("later code mixes its rows, so it cannot run on chunks")
+    how = f"your own code on {_count(product, axis)} chunks"
     return in_region(region, how, outputs, lambda values: in_chunks(values.arrays, results, axis))
 
 

@@ -75,11 +75,11 @@ def masking_of(
     if biases and not divides:
         raise Unproven("under a low bias, `exp(z − logsumexp(z))` need not sum to 1")
     if zeroed is not None and zeroed != shown:
-        raise Unproven("the weights are masked otherwise than the scores")
+        raise Unproven("the probabilities have another mask than the scores")
     if shown is None:
         return Masking(biases)
     if max(fills) >= _WEAK:
-        raise Unproven(f"a masked key keeps some weight, as its score is only {max(fills):g}")
+        raise Unproven(f"a masked score of {max(fills):g} is too high to hide its key")
     is_even = divides and len(fills) == 1 and not (added or z.adds_to_masked)
     masking = functools.partial(Masking, biases, shown, max(fills), _as_window(shown, *axes))
     if zeroed is not None:

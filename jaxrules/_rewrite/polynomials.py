@@ -143,6 +143,8 @@ class Expansion:
                 return of(a) * power(of(b), -1, b)
             case "square" | "sqrt" | "rsqrt" | "integer_pow" | "pow", (a, *_) if _exponent(term):
                 return power(of(a), _exponent(term), a)
+            case "select_n", (which, a, b) if which.dtype == bool and which.op == "number":
+                return of(b if which.detail else a)  # `jnp.var` checks its count in this way.
             case "select_n", (which, a, b) if which.dtype == bool and not which.is_derived:
                 return flag(negated(which)) * of(a) + flag(which) * of(b)
         return self.function(term)

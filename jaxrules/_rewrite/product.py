@@ -42,7 +42,7 @@ class Product(Region):
             if is_replaced(node):
                 chosen.append(node)
             else:
-                step = f"no rule fits what leads from it to the `{node.step and node.step.name}`"
+                step = f"no rule fits the code up to its `{node.step and node.step.name}`"
                 for x in self.operands(node):
                     needed[x] = needed[x] or step
         if not chosen:

@@ -91,10 +91,10 @@ class Region(Reader):
             self.read = []
             try:
                 if len(self.found) > _LONGEST:
-                    raise Unproven("too many steps follow")
+                    raise Unproven("too much code follows it")
                 placed = self._forward(step)
                 if placed and not self._follows(self, placed.term):
-                    raise Unproven("its result meets other arrays of that size")
+                    raise Unproven("it is combined with other arrays of its size")
             except Unproven as why:
                 self.refused[step] = str(why)
                 continue

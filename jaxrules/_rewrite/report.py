@@ -12,7 +12,7 @@ import jax
 
 from jaxrules._backprop.graph.sites import Site
 from jaxrules._core.dtypes import is_float
-from jaxrules._core.jaxprs import evaluate
+from jaxrules._core.jaxprs import equations, evaluate
 from jaxrules._rewrite.arguments import Trace
 from jaxrules._rewrite.gradients import differentiable, results_and_gradients
 from jaxrules._rewrite.graph import Step
@@ -26,7 +26,7 @@ class Finding:
 
     Attributes:
         verdict: "replaced" by a rule, "chunked", or "left" as it was.
-        what: The kind of computation, such as "attention" or "head".
+        what: The kind of computation, such as "attention" or "output layer".
         shape: The shape of its largest array, such as the attention scores.
         location: The `file:line` in your own code.
         detail: What runs now, or why it was left.
@@ -58,12 +58,14 @@ class RewriteReport:
             or None if the compiler does not tell.
         scratch_after: The same for the rewritten function.
         is_of_gradient: False if there is no gradient, and the memory is that of the function.
+        has_backward_pass: Whether the function itself takes a gradient, which keeps arrays alive.
     """
 
     findings: tuple[Finding, ...]
     scratch_before: int | None
     scratch_after: int | None
     is_of_gradient: bool = True
+    has_backward_pass: bool = False
 
     def __repr__(self) -> str:
         rows = [each._cells() for each in self.findings]
@@ -72,7 +74,7 @@ class RewriteReport:
         for verdict, what, location, detail in rows:
             lines.append(f"  {verdict:8}  {what:{width}}  {location}".rstrip())
             lines += textwrap.wrap(detail, 80, initial_indent=" " * 12, subsequent_indent=" " * 12)
-        return "\n".join([*lines, self._memory()])
+        return "\n".join([*lines, *self._advice(), self._memory()])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[str]) -> str:
@@ -82,14 +84,21 @@ class RewriteReport:
         rows = [row("td", each._cells()) for each in self.findings]
         heading = row("th", ["", "What", "Where", "How or why"])
         table = f"<table>{heading}{''.join(rows)}</table>" if rows else ""
-        return f"<p>{self._counts()}</p>{table}<p>{self._memory()}</p>"
+        notes = "".join(f"<p>{note}</p>" for note in (*self._advice(), self._memory()))
+        return f"<p>{self._counts()}</p>{table}{notes}"
+
+    def _advice(self) -> list[str]:
+        is_needed = self.has_backward_pass and any(x.verdict == "left" for x in self.findings)
+        return [
+            "This function takes a gradient. Rewrite the loss that it differentiates."
+        ] * is_needed
 
     def _counts(self) -> str:
         counts = Counter[str]()
         for each in self.findings:
             counts[each.verdict] += each.count
         words = ", ".join(f"{counts[name]} {name}" for name in ("replaced", "chunked", "left"))
-        return words if counts else "Nothing was found that a rule would do better."
+        return words if counts else "Nothing was found that is worth replacing at these sizes."
 
     def _memory(self) -> str:
         if self.scratch_before is None or self.scratch_after is None:
@@ -112,7 +121,9 @@ def report(trace: Trace) -> RewriteReport:
 
     before = scratch(partial(evaluate, trace.jaxpr))
     after = scratch(program) if program.has_changes else before
-    return RewriteReport(findings, before, after, bool(places))
+    scopes = (str(each.source_info.name_stack) for each in equations(trace.jaxpr))
+    has_backward_pass = any("transpose(" in scope for scope in scopes)
+    return RewriteReport(findings, before, after, bool(places), has_backward_pass)
 
 
 def _finding(found: Candidate, calls: Sequence[Step]) -> Finding:

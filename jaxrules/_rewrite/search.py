@@ -66,10 +66,10 @@ def _after_matmul(step: Step) -> Candidate | None:
         return None
     exact = list(map(region.exact, region.found))
     dots = [x for x in terms.subterms(*exact) if x.op == "dot"]
-    what, failures = "wide matmul", list[Unproven]()
+    what, failures = "large matmul", list[Unproven]()
     for softmax in softmaxes_in(exact):
         is_mixed = any(arg.varies_along(softmax.classes) for x in dots for arg in x.args)
-        what, module = ("attention", attention) if is_mixed else ("head", head)
+        what, module = ("attention", attention) if is_mixed else ("output layer", head)
         try:
             return Candidate(what, step, module.find(region, softmax))
         except Unproven as failure:
@@ -77,6 +77,8 @@ def _after_matmul(step: Step) -> Candidate | None:
     why = str(failures[-1]) if failures else ""
     if failures and isinstance(failures[-1], NoGain):
         return Candidate(what, step, None, why)
+    if what == "attention" and any(x.op == "random_bits" for x in terms.subterms(*exact)):
+        why = "it has dropout (for that, call jaxrules.dot_product_attention yourself)"
     try:
         return Candidate(what, step, chunks.find(region), why, is_chunked=True)
     except Unproven as failure:

@@ -1,5 +1,6 @@
 """Runs a function and its rewritten form, and compares their values and gradients."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,11 @@ from jaxrules._rewrite.arguments import Trace
 from jaxrules._rewrite.gradients import differentiable, results_and_gradients
 from jaxrules._rewrite.program import Program
 
-# A gradient that cancels, as that of the keys' bias does, is judged by this part of the largest.
+# A gradient that cancels, as that of the keys' bias does, is judged by this part of the median
+# gradient. The largest would not do: that of an additive mask can be 1e9 times the others.
 _FLOOR = 1e-2
+# It may also be off by so many times what the original's moves when the parameters are rounded.
+_NOISE = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,13 +34,17 @@ class Verification:
         value_error: The largest over the results.
         gradient_error: The largest over the gradients of the arguments, or None if there are none.
         tolerance: What both are held to.
+        has_changes: False if `rewrite` replaced nothing, so that the two are the same function.
     """
 
     value_error: float
     gradient_error: float | None
     tolerance: float
+    has_changes: bool = True
 
     def __repr__(self) -> str:
+        if not self.has_changes:
+            return "Nothing was replaced at these sizes, so there is nothing to verify."
         error = self.gradient_error
         gradients = "there is no gradient" if error is None else f"gradients to {error:.1e}"
         return (
@@ -52,18 +60,26 @@ def verify(trace: Trace) -> Verification:
         )
     floats = [i for i, x in enumerate(trace.arrays) if is_float(x)]
     places = differentiable(trace, _weighted_sum, floats, trace.parameters)
-    (values, gradients), (new_values, new_gradients) = (
-        jax.jit(partial(results_and_gradients, f, _weighted_sum, places))(*trace.arrays)
-        for f in (partial(evaluate, trace.jaxpr), Program(trace.jaxpr))
+    program = Program(trace.jaxpr)
+    original, rewritten = (
+        jax.jit(partial(results_and_gradients, f, _weighted_sum, places))
+        for f in (partial(evaluate, trace.jaxpr), program)
     )
     has_half = any(is_half(x.aval) for each in equations(trace.jaxpr) for x in each.outvars)
-    tolerance = 1e-1 if has_half else 1e-3
+    tolerance, precision = (1e-1, jnp.bfloat16) if has_half else (1e-3, jnp.float32)
+    values, gradients = original(*trace.arrays)
+    new_values, new_gradients = rewritten(*trace.arrays)
+    _, moved = original(*_with_other_rounding(trace, float(jnp.finfo(precision).eps)))
+
     of_values = {f"result {i}": _error(new_values[i], x, 0) for i, x in enumerate(values)}
-    floor = _FLOOR * max(map(_typical, gradients.values()), default=0)
-    of_gradients = {
-        f"the gradient of {''.join(trace.names[i])}": _error(new_gradients[i], x, floor)
-        for i, x in gradients.items()
-    }
+    floor = _FLOOR * statistics.median_high(
+        [*filter(None, map(_typical, gradients.values()))] or [0]
+    )
+    of_gradients = {}
+    for i, x in gradients.items():
+        noise = _typical(_as_numbers(moved[i]) - _as_numbers(x))
+        name = f"the gradient of {''.join(trace.names[i])}"
+        of_gradients[name] = _error(new_gradients[i], x, max(floor, _NOISE * noise / tolerance))
     errors = of_values | of_gradients
     if wrong := [f"{name} by {x:.1e}" for name, x in errors.items() if not x <= tolerance]:
         raise AssertionError(
@@ -71,7 +87,21 @@ def verify(trace: Trace) -> Verification:
             f"{tolerance:.0e}: {', '.join(wrong[:5])}"
         )
     value_error = max(of_values.values(), default=0.0)
-    return Verification(value_error, max(of_gradients.values(), default=None), tolerance)
+    gradient_error = max(of_gradients.values(), default=None)
+    return Verification(value_error, gradient_error, tolerance, program.has_changes)
+
+
+def _with_other_rounding(trace: Trace, eps: float) -> list[Any]:
+    """The arrays, with the parameters moved by about a unit in the last place.
+
+    Whole numbers stay, as they may be masks or labels.
+    """
+    arrays, rng = list(trace.arrays), np.random.default_rng(0)
+    for i in trace.parameters:
+        x = jnp.asarray(arrays[i])
+        change = x * rng.choice([-eps, eps], x.shape).astype(x.dtype)
+        arrays[i] = jnp.where(x == jnp.round(x), x, x + change)
+    return arrays
 
 
 def _weighted_sum(results: Sequence[Any]) -> Any:

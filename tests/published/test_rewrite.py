@@ -25,7 +25,7 @@ def assert_lighter_and_the_same(loss, *args, layers, most=0.35):
     report = loss.report(*args)
     print(report)
     replaced = [x.what for x in report.findings if x.verdict == "replaced" for _ in range(x.count)]
-    assert (replaced.count("attention"), replaced.count("head")) == (layers, 1)
+    assert (replaced.count("attention"), replaced.count("output layer")) == (layers, 1)
     assert {x.location.partition(":")[0] for x in report.findings} == {"test_rewrite.py"}
     assert report.scratch_after <= most * report.scratch_before
     assert loss.verify(*args).gradient_error < 1e-4

@@ -16,7 +16,7 @@ from tests.rewrite.models import LENGTH, attention, causal, heads, normal
 
 SHOWN = normal(2, 1, LENGTH, LENGTH) > 0
 SHOWN[0, 0, 5:9] = False  # These queries see nothing.
-CHECKED = ", or your own steps if a masked key may have weight"
+CHECKED = ", and a run-time check that the mask is strong enough"
 
 
 def ahead(z):

@@ -48,7 +48,7 @@ exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
     ],
 )
 def test_chunks_give_the_same_in_less_memory(f, args):
-    assert verdicts(f, *args) == ["your own steps, on 8 chunks"]
+    assert verdicts(f, *args) == ["your own code on 8 chunks"]
     assert_same(f, *args)
     before, after = (
         scratch_bytes(jax.grad(lambda *args, g=g: (g(*args) ** 2).sum()), *args)
@@ -73,7 +73,7 @@ rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, dy: (dy,))
         (lambda z: jnp.cumsum(z, 0).sum(), "its result goes into `cumsum`"),
         (
             lambda z: jnp.tanh(z - z.mean(0) - z.mean(1, keepdims=True)).sum(),
-            "later steps mix its rows, so they cannot run on chunks",
+            "later code mixes its rows, so it cannot run on chunks",
         ),
     ],
 )
@@ -84,4 +84,4 @@ def test_says_why_it_leaves_a_wide_matmul(g, why):
 def test_an_mlp_is_not_wide_enough():
     arrays = normal(8192, 64), normal(64, 256), normal(256, 64)
     found = verdicts(lambda x, up, down: jax.nn.relu(x @ up) @ down, *arrays)
-    assert all(each == "left: chunks would save little" for each in found)
+    assert all(each == "left: its inputs are too large for chunks to help" for each in found)

@@ -19,6 +19,10 @@ def mean(x):
     return x.mean(-1, keepdims=True)
 
 
+def variance(x, ddof=0):
+    return x.var(-1, keepdims=True, ddof=ddof)
+
+
 def from_linen(layer):
     return lambda x, w, _: layer.apply({"params": {"scale": w, "bias": -w}}, x)
 
@@ -40,6 +44,7 @@ FOUND = {
     "linen rms": (from_linen(linen.RMSNorm()), "rms_norm"),
     "linen layer": (from_linen(linen.LayerNorm()), "layer_norm"),
     "two passes": (from_linen(linen.LayerNorm(use_fast_variance=False)), "layer_norm"),
+    "var": (lambda x, w, _: w * (x - mean(x)) / jnp.sqrt(variance(x) + 1e-5), "layer_norm"),
     "swiglu": (lambda x, _, up: up * jax.nn.silu(x), "swiglu"),
     "written swiglu": (lambda x, _, up: jax.nn.sigmoid(x) * x * up, "swiglu"),
     "geglu": (lambda x, _, up: jax.nn.gelu(x) * up, "geglu"),
@@ -52,6 +57,7 @@ MISSES = {
     "other axis": lambda x, *_: x * lax.rsqrt((x * x).mean(1, keepdims=True) + 1e-6),
     "other array": lambda x, _, y: y * lax.rsqrt(mean(x * x) + 1e-6),
     "not centered": lambda x, *_: x * lax.rsqrt(mean((x - mean(x)) ** 2) + 1e-6),
+    "unbiased": lambda x, *_: (x - mean(x)) * lax.rsqrt(variance(x, ddof=1) + 1e-5),
     "stopped": lambda x, *_: x * lax.stop_gradient(lax.rsqrt(mean(x * x) + 1e-6)),
     "statistic used twice": both_used,
     "quick gelu": lambda x, _, up: x * jax.nn.sigmoid(1.702 * x) * up,

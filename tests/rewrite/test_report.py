@@ -6,10 +6,12 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen
 
 import jaxrules
 from jaxrules._rewrite.weighted_loss import WeightedLoss
-from tests.rewrite.models import attention, head, heads, token_losses
+from tests.rewrite.compare import verdicts
+from tests.rewrite.models import attention, head, heads, normal, token_losses
 
 OPERANDS, LABELS = head()
 
@@ -53,6 +55,22 @@ def test_a_files_name_stays_text():
 
 def test_says_when_it_found_nothing():
     assert str(jaxrules.rewrite(jnp.sin).report(jnp.ones(2))).startswith("Nothing was found")
+    assert str(jaxrules.rewrite(jnp.sin).verify(jnp.ones(2))).startswith("Nothing was replaced")
+
+
+def test_names_dropout_as_the_reason():
+    def dropped(z):
+        return jax.nn.softmax(z) * jax.random.bernoulli(jax.random.key(0), 0.9, z.shape) / 0.9
+
+    (found,) = verdicts(lambda qkv: attention(qkv, weights=dropped), heads(2))
+    assert found.startswith("left: it has dropout (for that, call jaxrules.dot_product_attention")
+
+
+def test_says_when_the_gradient_is_already_inside(report):
+    inside = jax.grad(lambda operands: token_losses(operands, LABELS).mean())
+    found = jaxrules.rewrite(inside).report(OPERANDS)
+    assert "takes a gradient" in str(found) and "takes a gradient" in found._repr_html_()
+    assert "takes a gradient" not in str(report)
 
 
 @jaxrules.rewrite
@@ -65,7 +83,8 @@ def test_verify_gives_the_errors():
     assert 0 < found.gradient_error < 1e-5 and found.value_error < 1e-5
 
 
-def test_verify_names_a_gradient_that_differs(monkeypatch):
+@pytest.fixture
+def wrong_gradient(monkeypatch):
     compute = WeightedLoss.compute
 
     def spoiled(*args, **kwargs):
@@ -73,8 +92,30 @@ def test_verify_names_a_gradient_that_differs(monkeypatch):
         return total + 0.01 * (total - jax.lax.stop_gradient(total)), argmax
 
     monkeypatch.setattr(WeightedLoss, "compute", spoiled)
+
+
+def test_verify_names_a_gradient_that_differs(wrong_gradient):
     with pytest.raises(AssertionError, match=r"1e-03: the gradient of args\[0\]\[0\] by 1.0e-02"):
         loss.verify(OPERANDS, LABELS)
+
+
+@pytest.mark.exhaustive
+def test_a_float_mask_does_not_hide_a_wrong_gradient(wrong_gradient):
+    def f(arrays):
+        x, weight, is_real = arrays
+        return token_losses((x + (1 - is_real) * 1e6, weight), LABELS).mean()
+
+    with pytest.raises(AssertionError, match=r"args\[0\]\[1\] by 1.0e-02"):
+        jaxrules.rewrite(f).verify((*OPERANDS, jnp.ones(OPERANDS[0].shape)))
+
+
+def test_verify_allows_for_a_gradient_that_is_only_rounding():
+    """A softmax ignores the keys' bias, so its true gradient is 0."""
+    layer = linen.MultiHeadDotProductAttention(2, dtype=jnp.bfloat16)
+    x = normal(2, 264, 16) + 1
+    params = jax.jit(layer.init)(jax.random.key(0), x)
+    f = jaxrules.rewrite(lambda params: layer.apply(params, x)[..., ::2].astype(float).std(1))
+    assert 0 < f.verify(params).gradient_error < 0.1
 
 
 def test_verify_needs_arrays():
@@ -85,4 +126,4 @@ def test_verify_needs_arrays():
 def test_a_function_without_a_gradient_is_taken_as_it_is():
     f = jaxrules.rewrite(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: 2 * x, x))
     assert "of the function, which has no gradient" in str(f.report(jnp.float32(1)))
-    assert "there is no gradient" in str(f.verify(jnp.float32(1)))
+    assert f.verify(jnp.float32(1)).gradient_error is None
