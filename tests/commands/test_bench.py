@@ -41,6 +41,13 @@ def test_both_sides_compute_the_same(workload):
     assert_close(*jax.jit(lambda *a: (workload.ours(*a), workload.baseline(*a)))(*args))
 
 
+def test_with_cudnn_one_baseline_still_leaves_attention_to_xla(monkeypatch):
+    monkeypatch.setattr(workloads, "strongest_attention", lambda sizes: "cudnn")
+    found = [each for each in workloads.workloads(TINY, 1) if each.op == "rewrite"]
+    configs = [each.baseline.keywords["config"] for each in found]
+    assert [(x.attention, x.checkpoint) for x in configs] == [("cudnn", False), (None, True)]
+
+
 def test_picks_ops_and_writes_json(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "torch" else name)
     monkeypatch.setattr(
