@@ -24,6 +24,7 @@ nav:
       - FAQ: faq.md
       - Full benchmark:
           - On a CPU: benchmarks/cpu.md
+          - Estimates for an H100: benchmarks/h100.md
   - Course:
       - Overview: course/README.md
       - How backpropagation works:

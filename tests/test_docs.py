@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import re
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -67,9 +68,14 @@ def rows_of(page):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]
 
 
-def test_the_performance_page_quotes_the_generated_table():
-    full = rows_of("benchmarks/cpu.md")
-    speeds = {tuple(row[:2]): row[2] for row in full if row[2].endswith("×")}
-    pairs = {(speeds.get(tuple(row[:2])), row[2]) for row in full if " / " in row[2]}
-    quoted = [tuple(row[1:]) for row in rows_of("performance.md") if row[1].endswith("×")]
-    assert quoted and set(quoted) <= pairs
+@pytest.mark.parametrize(
+    ("page", "table"), [("performance.md", "cpu.md"), ("accelerators.md", "h100.md")]
+)
+def test_a_page_quotes_its_generated_table(page, table):
+    cells = defaultdict(list)  # Time and memory may be in two tables.
+    for row in rows_of(f"benchmarks/{table}"):
+        cells[row[0], row[1]] += row[2:]
+    quoted = [row[1:] for row in rows_of(page) if re.fullmatch(r"[\d,]+ / [\d,]+", row[-1])]
+    assert quoted
+    for ratio, memory in quoted:
+        assert any(each[0] == ratio and memory in each for each in cells.values()), ratio
