@@ -26,6 +26,6 @@ def test_passes_the_sound_twin(bug):
 
 
 def test_the_docs_show_this_table():
-    page = (Path(__file__).parents[2] / "docs" / "checking.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/contributing/checker.md").read_text(encoding="utf-8")
     for bug in BUGS:
         assert f"| {bug.name} | {len(SEEDS)} | 0 |" in page

@@ -81,11 +81,12 @@ def test_a_checkpoints_policy_cannot_save_what_is_opaque():
     assert (3, 3) not in saved(opaque(lambda x: x @ x.T))
 
 
-def test_the_library_has_two_primitives():
+def test_the_ops_have_two_primitives():
     f = jax.make_jaxpr(lambda x: jax.jvp(jaxrules.layer_norm, (x,), (x,)))(X)
     ours = {name for name in primitive_names(f) if name.startswith("jaxrules")}
     sources = "".join(each.read_text("utf-8") for each in PACKAGE.rglob("*.py"))
-    assert ours == set(re.findall(r'Primitive\("(\w+)"', sources))
+    # The third carries variables' names, and only while `backprop` traces.
+    assert ours | {"jaxrules_note"} == set(re.findall(r'Primitive\("(\w+)"', sources))
     assert len(ours) == 2
 
 
