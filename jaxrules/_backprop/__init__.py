@@ -16,7 +16,7 @@ from jaxrules._backprop.drawing.stepper import as_html
 from jaxrules._backprop.graph.arguments import Arguments
 from jaxrules._backprop.graph.equations import Program, flatten
 from jaxrules._backprop.graph.nodes import nodes_of
-from jaxrules._backprop.hints import UNTRACEABLE, hint_for
+from jaxrules._backprop.hints import hint_for
 from jaxrules._backprop.names import names_of
 from jaxrules._backprop.nonfinite import find_birth
 from jaxrules._backprop.numbers import shown
@@ -24,6 +24,7 @@ from jaxrules._backprop.recording import record
 from jaxrules._backprop.steps import Step, steps_of
 from jaxrules._backprop.variables import Variable, variables_of
 from jaxrules._backprop.watching import watched
+from jaxrules._check.passes import NEEDS_VALUES
 from jaxrules._core.dtypes import is_float
 from jaxrules._core.validation import describe
 
@@ -166,7 +167,7 @@ def _trace(arguments: Arguments, has_aux: bool) -> tuple[Program, Callable[[list
 
     try:
         jaxpr = jax.make_jaxpr(outputs)(*arguments.arrays)
-    except UNTRACEABLE as error:
+    except NEEDS_VALUES as error:
         raise TypeError(hint_for(error)) from error
     return flatten(jaxpr), aux_from
 

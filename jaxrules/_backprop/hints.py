@@ -9,13 +9,6 @@ import jax.numpy as jnp
 
 from jaxrules._backprop.graph.sites import file_name, is_users_file
 
-UNTRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
-
 
 def hint_for(error: Exception) -> str:
     """The user's innermost line, with what went wrong there and the fix."""

@@ -39,6 +39,10 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, Literal)
 
 
+def is_in_backward_pass(equation: Any) -> bool:
+    return "transpose(" in str(equation.source_info.name_stack)
+
+
 def _parameters(equation: Any) -> Mapping[str, Any]:
     return equation.params["_prim"].params if is_hijax(equation) else equation.params
 

@@ -56,7 +56,7 @@ def rewrite(f: Callable[Arguments, Result]) -> Rewritten[Arguments, Result]:
     """Return a version of `f` that uses the library's ops where they save memory or time.
 
     It recognizes attention, a linear layer followed by its loss, normalization layers, gated
-    activations, depthwise convolution and max pooling, however they are written. Other computations
+    activations, depthwise convolution and max pooling, in most spellings. Other computations
     with very wide intermediate arrays are run in chunks. Code that it cannot prove equivalent to an
     op is left unchanged.
 

@@ -94,6 +94,8 @@ def factor(term: Term, exponent: float = 1) -> Polynomial:
 
 def flag(condition: Term) -> Polynomial:
     """1 where the condition holds. Elsewhere it makes its product 0, even beside NaN."""
+    if condition.op == "number":  # `jnp.var` tests its count, which is known.
+        return constant(float(condition.detail))
     return factor(Term("flag", (condition,), np.dtype(np.float32)))
 
 
@@ -143,8 +145,6 @@ class Expansion:
                 return of(a) * power(of(b), -1, b)
             case "square" | "sqrt" | "rsqrt" | "integer_pow" | "pow", (a, *_) if _exponent(term):
                 return power(of(a), _exponent(term), a)
-            case "select_n", (which, a, b) if which.dtype == bool and which.op == "number":
-                return of(b if which.detail else a)  # `jnp.var` checks its count in this way.
             case "select_n", (which, a, b) if which.dtype == bool and not which.is_derived:
                 return flag(negated(which)) * of(a) + flag(which) * of(b)
         return self.function(term)

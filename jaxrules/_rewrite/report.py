@@ -12,7 +12,7 @@ import jax
 
 from jaxrules._backprop.graph.sites import Site
 from jaxrules._core.dtypes import is_float
-from jaxrules._core.jaxprs import equations, evaluate
+from jaxrules._core.jaxprs import equations, evaluate, is_in_backward_pass
 from jaxrules._rewrite.arguments import Trace
 from jaxrules._rewrite.gradients import differentiable, results_and_gradients
 from jaxrules._rewrite.graph import Step
@@ -88,10 +88,9 @@ class RewriteReport:
         return f"<p>{self._counts()}</p>{table}{notes}"
 
     def _advice(self) -> list[str]:
-        is_needed = self.has_backward_pass and any(x.verdict == "left" for x in self.findings)
-        return [
-            "This function takes a gradient. Rewrite the loss that it differentiates."
-        ] * is_needed
+        if self.has_backward_pass and any(x.verdict == "left" for x in self.findings):
+            return ["This function takes a gradient. Rewrite the loss that it differentiates."]
+        return []
 
     def _counts(self) -> str:
         counts = Counter[str]()
@@ -121,8 +120,7 @@ def report(trace: Trace) -> RewriteReport:
 
     before = scratch(partial(evaluate, trace.jaxpr))
     after = scratch(program) if program.has_changes else before
-    scopes = (str(each.source_info.name_stack) for each in equations(trace.jaxpr))
-    has_backward_pass = any("transpose(" in scope for scope in scopes)
+    has_backward_pass = any(map(is_in_backward_pass, equations(trace.jaxpr)))
     return RewriteReport(findings, before, after, bool(places), has_backward_pass)
 
 

@@ -28,7 +28,8 @@ _NOISE = 4
 class Verification:
     """How closely the rewritten function follows the original.
 
-    Each error is the norm of a difference over that of the original's array.
+    Each error is the norm of a difference over that of the original's array. A gradient that is
+    tiny, or mostly rounding, is measured against a larger size.
 
     Attributes:
         value_error: The largest over the results.

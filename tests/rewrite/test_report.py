@@ -1,5 +1,6 @@
 """`report` and `verify`."""
 
+import dataclasses
 import inspect
 import re
 
@@ -126,4 +127,6 @@ def test_verify_needs_arrays():
 def test_a_function_without_a_gradient_is_taken_as_it_is():
     f = jaxrules.rewrite(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: 2 * x, x))
     assert "of the function, which has no gradient" in str(f.report(jnp.float32(1)))
-    assert f.verify(jnp.float32(1)).gradient_error is None
+    found = f.verify(jnp.float32(1))
+    assert found.gradient_error is None
+    assert "there is no gradient" in str(dataclasses.replace(found, has_changes=True))

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrules._backprop.graph.equations import Equation, Indexing, Program, Value, rule_of
 from jaxrules._core.dtypes import is_float
-from jaxrules._core.jaxprs import called_jaxpr, name_of
+from jaxrules._core.jaxprs import called_jaxpr, is_in_backward_pass, name_of
 from jaxrules._core.op import Op
 
 # A value, and which of its appearances in one equation is meant: `mul(x, x)` has two.
@@ -34,7 +34,7 @@ class Node:
     def rule(self) -> Op | None:
         """The rule that is called. If `f` takes a gradient, a backward's node has None."""
         source = self.main.source
-        return None if "transpose(" in str(source.source_info.name_stack) else rule_of(source)
+        return None if is_in_backward_pass(source) else rule_of(source)
 
     @property
     def indexing(self) -> Indexing | None:
